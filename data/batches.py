@@ -1,0 +1,69 @@
+"""Token files, and the batch that each step takes from one."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data.text import Text
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+class Tokens:
+    """A file of token ids. It is read, not mapped, so memory does not grow with its size."""
+
+    def __init__(self, path: Path, vocab_size: int, text: Text):
+        self.text = text
+        self.dtype = token_type(vocab_size)
+        self.file = path.open("rb", buffering=0)
+        self.count = path.stat().st_size // self.dtype.itemsize
+
+    def __del__(self) -> None:
+        self.file.close()
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        """`count` ids from `start` on, going round from the file's end to its beginning."""
+        self.file.seek(start % self.count * self.dtype.itemsize)
+        data = self.file.read(count * self.dtype.itemsize)
+        ids = np.frombuffer(data, self.dtype).astype(np.int64)
+        return ids if len(ids) == count else np.concatenate([ids, self.read(0, count - len(ids))])
+
+    def batch(self, seed: int, rows: range, context: int) -> NDArray[np.int64]:
+        """Rows of the endless sequence of training windows that `seed` stands for.
+
+        Each pass cuts the text into windows from a new offset and takes them in a new order.
+        A window has `context` inputs and one more token, the last target.
+        """
+        windows = self.count // context
+        batch = []
+        for row in rows:
+            done, index = divmod(row, windows)
+            keys = random.Random(f"{seed} {done}")
+            offset = keys.randrange(self.count)
+            batch.append(self.read(offset + context * shuffle(index, windows, keys), context + 1))
+        return np.stack(batch)
+
+    def in_order(self, context: int, rows: int) -> Iterator[tuple[int, int, int]]:
+        """(start, rows, length) of batches that make every token but the first a target once."""
+        whole, rest = divmod(self.count - 1, context)
+        for first in range(0, whole, rows):
+            yield first * context, min(rows, whole - first), context
+        if rest:
+            yield whole * context, 1, rest
+
+
+def shuffle(index: int, size: int, keys: random.Random) -> int:
+    """Where a random permutation of range(size) sends `index`, found without storing it."""
+    bits = size.bit_length()
+    rounds = [(keys.getrandbits(bits) | 1, keys.getrandbits(bits)) for _ in range(4)]
+    while True:  # each line permutes range(2**bits); repeat until the result is in range
+        for multiplier, addend in rounds:
+            index = (index * multiplier + addend) % 2**bits
+            index ^= index >> (bits + 1) // 2
+        if index < size:
+            return index

@@ -1,0 +1,205 @@
+"""A lossless sentencepiece tokenizer, and the tokenizers that published models bring."""
+
+import codecs
+import hashlib
+import io
+import json
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import sentencepiece
+
+from data.messages import UserError
+
+SPACE = "\u2581"  # how sentencepiece writes a space
+RESERVED = 2 + 256  # <unk>, </s> and the bytes
+FILES = ("tokenizer.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+class Tokenizer(ABC):
+    size: int
+    bos: int  # comes before a document
+    eos: int  # comes after one; the same token in our own vocabularies
+
+    @property
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What a checkpoint stores, by file name."""
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """A prompt's ids, as transformers would give them."""
+
+    @abstractmethod
+    def encode_passages(self, texts: list[str]) -> list[Sequence[int]]:
+        """The ids of stretches of a longer text, with nothing added, on every core."""
+
+    @abstractmethod
+    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+        """A function from each id after `prompt` to the whole characters that it completes."""
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.files["tokenizer.json"]).hexdigest()
+
+
+class OwnTokenizer(Tokenizer):
+    """BPE with byte fallback and no normalisation, so that any text round-trips."""
+
+    def __init__(self, model: bytes):
+        self.model = model
+        self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.size = self.processor.vocab_size()
+        self.bos = self.eos = self.processor.eos_id()
+        self.pieces: list[str] = self.processor.id_to_piece(list(range(self.size)))
+
+    @classmethod
+    def train(cls, sample: list[str], vocab_size: int) -> "OwnTokenizer":
+        """A small text gives fewer than `vocab_size` tokens, a large alphabet more."""
+        counts = Counter("".join(sample))
+        uncovered, left_to_bytes = 0, ["\0", "\t", "\u2585", SPACE]  # special to sentencepiece
+        allowed = 0.0005 * counts.total()
+        for character, number in reversed(counts.most_common()):
+            uncovered += number
+            if uncovered <= allowed and character != " ":
+                left_to_bytes.append(character)
+        breaks = dict.fromkeys(map(ord, left_to_bytes), "\0")
+        items = [part for item in sample for part in item.translate(breaks).split("\0") if part]
+        alphabet = len({" ", *counts} - set(left_to_bytes))
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([*items, " "]),  # without a piece, a space is not lossless
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=max(vocab_size, RESERVED + alphabet * 5 // 4),
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            bos_id=-1,
+            eos_id=1,
+            minloglevel=2,
+        )
+        return cls(model.getvalue())
+
+    def encode(self, text: str) -> list[int]:
+        first, *others = self.processor.encode(text.split(SPACE))
+        for ids in others:  # a real U+2581 goes as bytes, or it would come back as a space
+            first += [2 + byte for byte in SPACE.encode()] + ids
+        return first
+
+    def encode_passages(self, texts: list[str]) -> list[Sequence[int]]:
+        encoded = self.processor.encode(texts, num_threads=os.cpu_count(), return_type="numpy")
+        return [
+            self.encode(t) if SPACE in t else ids for t, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+        def decode(token: int) -> str:
+            if token >= RESERVED:
+                return utf8.decode(self.pieces[token].replace(SPACE, " ").encode())
+            return utf8.decode(bytes([token - 2])) if token >= 2 else ""
+
+        return decode
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        # Real spaces in the vocabulary need no normaliser, so transformers is lossless too.
+        vocab = {piece.replace(SPACE, " "): i for i, piece in enumerate(self.pieces)}
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in list(vocab)[RESERVED:]  # in the order in which they were learned
+            for cut in range(1, len(piece))
+            if piece[:cut] in vocab and piece[cut:] in vocab
+        ]
+        exact = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": i, "content": self.pieces[i], "special": True, **exact} for i in (0, 1)
+            ],
+            "decoder": {
+                "type": "Sequence",
+                "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
+            },
+            "model": {
+                "type": "BPE",
+                "unk_token": "<unk>",
+                "byte_fallback": True,
+                "vocab": vocab,
+                "merges": merges,
+            },
+        }
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "unk_token": "<unk>",
+            "bos_token": "</s>",
+            "eos_token": "</s>",
+            "split_special_tokens": True,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "trained_by_nanoglu": True,
+        }
+        return {
+            "tokenizer.model": self.model,
+            "tokenizer.json": json.dumps(tokenizer, ensure_ascii=False).encode(),
+            "tokenizer_config.json": json.dumps(config, indent=2).encode(),
+        }
+
+
+class PublishedTokenizer(Tokenizer):
+    """Any `tokenizer.json`, run by the tokenizers library."""
+
+    def __init__(self, files: dict[str, bytes], bos: int, eos: int):
+        import tokenizers
+
+        self.stored, self.bos, self.eos = files, bos, eos
+        self.inner = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        self.inner.no_truncation()
+        self.inner.no_padding()
+        config = json.loads(files.get("tokenizer_config.json", "{}"))
+        self.inner.encode_special_tokens = config.get("split_special_tokens", False)
+        self.size = self.inner.get_vocab_size()
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return self.stored
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner.encode(text).ids
+
+    def encode_passages(self, texts: list[str]) -> list[Sequence[int]]:
+        # Some tokenizers put a space before their input. A letter in front takes that space.
+        led = ["a" + text if text.startswith(" ") else text for text in texts]
+        lead, *encoded = self.inner.encode_batch_fast(["a", *led], add_special_tokens=False)
+        pairs = zip(texts, encoded, strict=True)
+        return [e.ids[len(lead) :] if text.startswith(" ") else e.ids for text, e in pairs]
+
+    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(list(prompt), skip_special_tokens=True)
+        return lambda token: stream.step(self.inner, token) or ""
+
+
+def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
+    files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
+    own = b"trained_by_nanoglu" in files.get("tokenizer_config.json", b"")
+    name = "tokenizer.model" if own and "tokenizer.model" in files else "tokenizer.json"
+    if name not in files:
+        raise UserError(f"{folder / name} is missing")
+    try:
+        if name == "tokenizer.json":
+            return PublishedTokenizer(files, bos, eos)
+        return OwnTokenizer(files[name])
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"{folder / name} is damaged: {error}") from error
