@@ -1,0 +1,1 @@
+"""The typed settings, their flags, and the presets as TOML."""

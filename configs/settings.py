@@ -1,0 +1,231 @@
+"""Every setting of a training run. The names are the same in TOML files and as flags."""
+
+import difflib
+import math
+import tomllib
+import types
+import typing
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+import tyro
+
+from data.corpus import DataSettings
+from data.messages import UserError
+from model import FFNS, ModelConfig, ffn_width
+
+PRESETS = Path(__file__).parent
+MAX_VOCAB = 2**18
+MAX_CONTEXT = 2**20
+CHOICES = {
+    "ffn": tuple(FFNS),
+    "optimizer": ("muon", "adamw"),
+    "device": ("auto", "cuda", "mps", "cpu"),
+    "precision": ("auto", "bf16", "fp16", "fp32"),
+    "compile": ("auto", "on", "off"),
+}
+FRACTIONS = {"warmup", "decay", "dropout", "momentum"}
+MAY_BE_ZERO = {"seed", "weight_decay", "clip", *FRACTIONS}
+
+
+def one_of(name: str) -> Any:
+    return tyro.conf.arg(metavar="{" + ",".join(CHOICES[name]) + "}")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    ffn: Annotated[str, one_of("ffn")] = "swiglu"
+    """The feed-forward network. The first five are gated, the others plain."""
+    dim: int = 144
+    """The width of the residual stream. At a multiple of 3, all FFNs have equal parameters."""
+    layers: int = 3
+    """Transformer blocks."""
+    heads: int = 4
+    """Query heads."""
+    kv_heads: int = 2
+    """Key and value heads, from 1 to --heads."""
+    context: int = 128
+    """Tokens in a training sequence."""
+    dropout: float = 0.0
+    """Dropout on each block's two outputs."""
+    ffn_dim: int | None = None
+    """The FFN's width outright. Without it, 4 x dim if plain and 8/3 x dim if gated."""
+    ffn_multiplier: float = 1.0
+    """Scales the FFN's width before rounding, as in LLaMA."""
+    multiple_of: int | None = None
+    """Round the FFN's width up to this. Without it, a power of two of at most dim / 32."""
+    tie_embeddings: bool = True
+    """Use one matrix for the embedding and the output layer."""
+    rope_theta: float = 10_000.0
+    """The base of RoPE's wavelengths."""
+
+
+@dataclass(frozen=True)
+class OptimizationSettings:
+    steps: int = 800
+    """Optimizer steps."""
+    batch_size: int = 16
+    """Sequences a step, over all processes."""
+    micro_batch_size: int | None = None
+    """Sequences that a process takes at a time. Without it, as many as suit its memory."""
+    optimizer: Annotated[str, one_of("optimizer")] = "muon"
+    """Muon for the blocks' matrices with AdamW for the rest, or AdamW alone."""
+    lr: float | None = None
+    """The peak learning rate. Without it, one that suits the optimizer and --dim."""
+    momentum: float = 0.9
+    """Muon's momentum."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay, on matrices only."""
+    warmup: float = 0.03
+    """The share of the steps over which the rate rises."""
+    decay: float = 0.6
+    """The share of the steps, at the end, over which the rate falls towards zero."""
+    clip: float = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    seed: int = 0
+    """Decides the initial weights, the batches and the dropout."""
+    init_from: str | None = None
+    """Fine-tune this run, checkpoint folder or Hub model, keeping its shape and tokenizer."""
+
+
+@dataclass(frozen=True)
+class HardwareSettings:
+    device: Annotated[str, one_of("device")] = "auto"
+    """auto takes the first of CUDA, MPS and CPU that is there."""
+    precision: Annotated[str, one_of("precision")] = "auto"
+    """auto is bf16 where it is native, fp16 on older GPUs and otherwise fp32."""
+    compile: Annotated[str, one_of("compile")] = "auto"
+    """auto uses torch.compile when the run is long enough to repay it."""
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    out: str | None = None
+    """The run's folder. Without it, a new one under runs/."""
+    log_every: int = 10
+    """Steps between lines of metrics.jsonl."""
+    eval_every: int = 200
+    """Steps between evaluations, each of which may replace best/."""
+    save_every: int = 200
+    """Steps between saves of last/."""
+    dry_run: bool = False
+    """Print the model's size, FLOPs and memory, and stop."""
+
+
+@dataclass(frozen=True)
+class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSettings, DataSettings):
+    def check(self) -> None:
+        for name, value in asdict(self).items():
+            if name in CHOICES:
+                check_choice(name, value)
+            elif isinstance(value, int | float) and not isinstance(value, bool):
+                check_number(name, value)
+        if self.dim % (2 * self.heads):
+            options = [n for n in divisors(self.dim) if self.dim % (2 * n) == 0 and n <= 128]
+            advice = f"--heads can be {listed(options)}" if options else "--dim must be even"
+            raise UserError(
+                f"--heads {self.heads} does not divide --dim {self.dim} into heads of an even "
+                f"size; {advice}"
+            )
+        if self.heads % self.kv_heads:
+            raise UserError(
+                f"--kv-heads {self.kv_heads} does not divide --heads {self.heads}; "
+                f"it can be {listed(divisors(self.heads))}"
+            )
+        if self.vocab_size > MAX_VOCAB:
+            raise UserError(f"--vocab-size can be at most {MAX_VOCAB}")
+        if self.context > MAX_CONTEXT:
+            raise UserError(f"--context can be at most {MAX_CONTEXT}")
+        if self.model_config().ffn_dim == 0:
+            raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is not a text encoding") from None
+
+    def model_config(self) -> ModelConfig:
+        shared = {f.name: getattr(self, f.name) for f in fields(ModelConfig) if f.name in TYPES}
+        derived = ffn_width(self.dim, FFNS[self.ffn].gated, self.ffn_multiplier, self.multiple_of)
+        return replace(ModelConfig(**shared), ffn_dim=self.ffn_dim or derived)
+
+    def differences(self, other: "Settings") -> list[str]:
+        return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
+
+    def to_toml(self) -> str:
+        """Without `out`, so that the file repeats the run in a new folder."""
+        values = asdict(self) | {"out": None, "dry_run": None}
+        return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+
+
+TYPES = typing.get_type_hints(Settings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def check_choice(name: str, value: str) -> None:
+    if value not in CHOICES[name]:
+        raise UserError(f"{flag(name)} {value} is not one of {listed(CHOICES[name])}")
+
+
+def check_number(name: str, value: float) -> None:
+    if name in ("dropout", "momentum"):
+        good, rule = 0 <= value < 1, "at least 0 and below 1"
+    elif name in FRACTIONS:
+        good, rule = 0 <= value <= 1, "from 0 to 1"
+    elif name in MAY_BE_ZERO:
+        good, rule = 0 <= value < math.inf, "0 or more"
+    else:
+        good, rule = 0 < value < math.inf, "above 0"
+    if not good:
+        raise UserError(f"{flag(name)} must be {rule}, not {value}")
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def read_config(name: str | Path) -> dict[str, Any]:
+    """The values in a preset or a TOML file, checked against the settings' names and types."""
+    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    result = {}
+    for key, value in values.items():
+        setting = key.replace("-", "_")
+        if setting not in TYPES:
+            raise UserError(f"{path}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
+        kind = TYPES[setting]
+        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+        if typing.get_origin(kind) is tuple:
+            value = tuple(value) if isinstance(value, list) else (value,)
+            good, kind = all(isinstance(item, str) for item in value), str
+        else:
+            value = float(value) if kind is float and type(value) is int else value
+            good = type(value) is kind
+        if not good:
+            raise UserError(f"{path}: {key} must be of type {kind.__name__}, not {values[key]!r}")
+        result[setting] = value
+    return result

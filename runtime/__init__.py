@@ -1,0 +1,1 @@
+"""What the commands share: hardware, optimizer, checkpoints, evaluation and metrics."""

@@ -1,0 +1,127 @@
+"""From a model's logits to streamed text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+import tyro
+from torch import Tensor
+
+from data.messages import UserError
+from data.tokenizer import Tokenizer
+from model import KVCache, Llama
+
+
+@dataclass(frozen=True)
+class Sampling:
+    prompt: str = ""
+    """The text to continue. Without it, the model starts a document."""
+    max_new_tokens: int = 256
+    """The most tokens to generate for each sample."""
+    temperature: float = 0.8
+    """Divides the logits; 0 always takes the likeliest token."""
+    top_k: int = 0
+    """Draw from only this many of the likeliest tokens; 0 is all."""
+    top_p: float = 1.0
+    """Draw from only the likeliest tokens that together reach this probability."""
+    num_samples: int = 1
+    """Samples, generated as one batch."""
+    stop: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """End a sample just before this text."""
+    seed: int | None = None
+    """Repeat a draw. Without it, each call gives new text."""
+
+    def check(self) -> None:
+        rules = {
+            "--max-new-tokens must be 0 or more": self.max_new_tokens >= 0,
+            "--temperature must be 0 or more": self.temperature >= 0,
+            "--top-k must be 0 or more": self.top_k >= 0,
+            "--top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "--num-samples must be 1 or more": self.num_samples >= 1,
+            "--stop cannot be empty": all(self.stop),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UserError(rule)
+
+
+def draw(logits: Tensor, how: Sampling, generator: torch.Generator) -> Tensor:
+    """One token for each row of logits: (B, vocabulary) to (B, 1)."""
+    if how.temperature < 1e-6:
+        return logits.argmax(-1, keepdim=True)
+    logits, ids = logits / how.temperature, None
+    if how.top_k or how.top_p < 1:
+        logits, ids = logits.topk(min(how.top_k or logits.shape[-1], logits.shape[-1]))
+    chances = logits.softmax(-1)
+    if how.top_p < 1:
+        chances = chances * (chances.cumsum(-1) - chances < how.top_p)
+    # One uniform number a row, where torch.multinomial would draw one for every token.
+    bounds = chances.cumsum(-1)
+    point = (1 - torch.rand(len(bounds), 1, generator=generator)) * bounds[:, -1:]
+    choice = torch.searchsorted(bounds, point).clamp_(max=bounds.shape[-1] - 1)
+    return choice if ids is None else ids.gather(-1, choice)
+
+
+@torch.inference_mode()
+def generate(model: Llama, prompt: Sequence[int], how: Sampling) -> Iterator[list[int]]:
+    """Yield the next token of every sample, `max_new_tokens` times."""
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if how.seed is None else how.seed % 2**64)
+    device, context = model.rope.device, model.config.context
+    cache = KVCache(
+        model.config, how.num_samples, min(context, len(prompt) + how.max_new_tokens), device
+    )
+    recent = unseen = torch.tensor(prompt[-context:]).expand(how.num_samples, -1)
+    for _ in range(how.max_new_tokens):
+        if cache.length == context:  # full: start again from the later half
+            cache.length, unseen = 0, recent[:, -max(1, context // 2) :]
+        logits = model(unseen.to(device), cache=cache, last_only=True)
+        unseen = draw(logits[:, -1].cpu(), how, generator)
+        recent = torch.cat([recent[:, -context:], unseen], 1)
+        yield unseen.flatten().tolist()
+
+
+class Ending:
+    """Passes text on until a stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]):
+        self.stops, self.held, self.reached = stops, "", False
+
+    def feed(self, text: str, last: bool) -> str:
+        text = self.held + text
+        if found := [text.index(stop) for stop in self.stops if stop in text]:
+            self.reached = True
+            return text[: min(found)]
+        self.reached = last
+        starts = range(0 if last else len(text))
+        cut = next(
+            (i for i in starts if any(s.startswith(text[i:]) for s in self.stops)), len(text)
+        )
+        self.held = text[cut:]
+        return text[:cut]
+
+
+def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
+    """Yield (sample, more of its text) until each has met a stop string or its document's end."""
+    prompt = tokenizer.encode(how.prompt.encode(errors="replace").decode()) or [tokenizer.bos]
+    decoders = [tokenizer.decoder(prompt) for _ in range(how.num_samples)]
+    endings = [Ending(how.stop) for _ in range(how.num_samples)]
+    for number, tokens in enumerate(generate(model, prompt, how), 1):
+        for sample, token in enumerate(tokens):
+            if not endings[sample].reached:
+                last = token == tokenizer.eos or number == how.max_new_tokens
+                yield sample, endings[sample].feed(decoders[sample](token), last)
+        if all(ending.reached for ending in endings):
+            return
+
+
+def print_samples(model: Llama, tokenizer: Tokenizer, how: Sampling) -> None:
+    """The first sample appears as it is generated, the others after it."""
+    texts = [how.prompt] * how.num_samples
+    print(how.prompt, end="", flush=True)
+    for sample, text in stream(model, tokenizer, how):
+        texts[sample] += text
+        if sample == 0:
+            print(text, end="", flush=True)
+    print("", *texts[1:], sep="\n" + "-" * 40 + "\n", flush=True)

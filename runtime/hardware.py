@@ -1,0 +1,152 @@
+"""What `auto` means on this machine, and what fits in its memory."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from configs.settings import Settings, check_choice, divisors, listed
+from data.messages import UserError, note
+from model import FFNS, ModelConfig
+
+# Dense bf16 FLOP/s from the makers' data sheets. The first name that matches counts.
+PEAK_FLOPS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+def devices() -> list[str]:
+    """The kinds of device that are here, the best first."""
+    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.mps.is_available() + ["cpu"]
+
+
+def choose_device(asked: str) -> str:
+    check_choice("device", asked)
+    if asked not in ("auto", *devices()):
+        raise UserError(f"torch finds no {asked} device here; use --device auto")
+    return devices()[0] if asked == "auto" else asked
+
+
+def has_native_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    # oneDNN also says yes to x86 CPUs on which it emulates bf16, more slowly than fp32.
+    native = platform.machine() == "aarch64" or torch.cpu._is_avx512_bf16_supported()
+    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def choose_precision(asked: str, device: str) -> str:
+    check_choice("precision", asked)
+    if asked == "auto":
+        return "bf16" if has_native_bf16(device) else "fp16" if device == "cuda" else "fp32"
+    if asked == "fp16" and device == "cpu":
+        raise UserError("--precision fp16 needs a GPU; on a CPU use bf16 or fp32")
+    return asked
+
+
+def choose_compile(settings: Settings, config: ModelConfig) -> str:
+    # Compiling takes up to a minute, so it is for runs of about five minutes and more.
+    flops = config.flops_per_token * settings.context * settings.batch_size * settings.steps
+    repays = {"cpu": flops > 1e14, "cuda": flops > 1e16 or settings.steps >= 10_000, "mps": False}
+    if settings.compile == "off" or (settings.compile == "auto" and not repays[settings.device]):
+        return "off"
+    try:  # a missing compiler shows only when compiled code first runs
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=settings.device))
+    except RuntimeError as error:
+        problem = f"torch.compile does not work here ({str(error).strip().splitlines()[0]})"
+        if settings.compile == "on":
+            raise UserError(f"{problem}; install a C++ compiler or use --compile off") from error
+        note(f"{problem}, so training is eager")
+        return "off"
+    return "on"
+
+
+def tune_process(device: str) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # glibc returns large blocks to the system, and every step then faults them in again.
+        # Keeping them makes a CPU step about 1.5 times as fast.
+        mmap_threshold, trim_threshold = -3, -1
+        for option in mmap_threshold, trim_threshold:
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+    if device == "cpu":
+        # Compiled code would add up the embedding's gradient in whatever order threads finish.
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def peak_flops(device: str) -> float | None:
+    name = torch.cuda.get_device_name() if device == "cuda" else ""
+    return next((flops for card, flops in PEAK_FLOPS.items() if card in name), None)
+
+
+def memory_size(device: str) -> int:
+    """The bytes that one process has to itself."""
+    if device == "cuda":
+        return torch.cuda.mem_get_info()[1]
+    size = psutil.virtual_memory().total
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        size = min(size, int(limit))
+    return size // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def memory_needed(settings: Settings, config: ModelConfig) -> tuple[int, int]:
+    """Estimated bytes for the weights, gradients and optimizer, and for each sequence."""
+    activation = 4 if settings.precision == "fp32" else 2
+    hidden = (4 if FFNS[config.ffn].gated else 2) * config.width
+    layer = 16 * config.dim + activation * (8 * config.dim + hidden)
+    token = config.layers * layer + 14 * config.vocab_size
+    return 18 * config.parameters, token * settings.context
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB"
+
+
+def check_fit(needed: int, device: str, advice: str) -> None:
+    if needed > (size := memory_size(device)):
+        raise UserError(
+            f"this needs about {gigabytes(needed)} of memory and a process has {gigabytes(size)} "
+            f"on the {device}; {advice}"
+        )
+
+
+def micro_batch(settings: Settings, config: ModelConfig, processes: int) -> int:
+    """The sequences that each process takes at a time."""
+    share, rest = divmod(settings.batch_size, processes)
+    if rest:
+        near = [n * processes for n in (share, share + 1) if n]
+        raise UserError(
+            f"--batch-size {settings.batch_size} does not divide among {processes} processes; "
+            f"it can be {listed(near)}"
+        )
+    if settings.micro_batch_size is None:
+        fixed, each = memory_needed(settings, config)
+        room = (memory_size(settings.device) - fixed) // 2
+        if settings.device != "cuda":
+            room = min(room, 10**9)  # more is no faster, and the memory is not ours alone
+        return max(n for n in divisors(share) if n == 1 or n * each <= room)
+    if share > settings.micro_batch_size and share % settings.micro_batch_size:
+        raise UserError(
+            f"--micro-batch-size {settings.micro_batch_size} does not divide a process's "
+            f"{share} sequences of the batch; it can be {listed(divisors(share))}"
+        )
+    return min(share, settings.micro_batch_size)
+
+
+def check_training_fits(settings: Settings, config: ModelConfig, processes: int) -> None:
+    rows = micro_batch(settings, config, processes)
+    fixed, each = memory_needed(settings, config)
+    check_fit(fixed + each, settings.device, "lower --dim, --layers or --context")
+    if settings.device != "cuda":  # a GPU says when it runs out; the system kills instead
+        check_fit(fixed + rows * each, settings.device, "lower --micro-batch-size")

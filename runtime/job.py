@@ -1,0 +1,111 @@
+"""The processes of one training job, and how they agree to go on, stop or fail."""
+
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from data.messages import UserError
+
+T = TypeVar("T")
+
+STEP_TIMEOUT = timedelta(minutes=30)
+SETUP_TIMEOUT = timedelta(days=7)  # preparing data takes as long as it takes
+
+
+@cache
+def side_groups() -> tuple[Any, Any]:
+    """A prompt group and a patient one, on the CPU so that asking never waits for a GPU."""
+    atexit.register(dist.destroy_process_group)
+    prompt, patient = (
+        dist.new_group(backend="gloo", timeout=t) for t in (STEP_TIMEOUT, SETUP_TIMEOUT)
+    )
+    return prompt, patient
+
+
+class Job:
+    def __init__(self, device: str, precision: str):
+        from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+        from accelerate.state import AcceleratorState
+
+        AcceleratorState._reset_state()  # else a process's first run fixes the precision of all
+        self.accelerator = Accelerator(
+            cpu=device == "cpu",
+            mixed_precision="no" if precision == "fp32" else precision,
+            dynamo_backend="no",
+            kwargs_handlers=[
+                InitProcessGroupKwargs(backend=None, timeout=STEP_TIMEOUT),
+                DistributedDataParallelKwargs(broadcast_buffers=False),
+            ],
+        )
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        self.signal = 0
+        self.check_launch()
+        if self.size > 1:
+            self.prompt, self.patient = side_groups()
+
+    def check_launch(self) -> None:
+        # Asked for several processes without --multi_gpu, accelerate starts one and sets these.
+        alone = {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= os.environ.keys() and self.size == 1
+        if int(os.environ.get("WORLD_SIZE", 0 if alone else 1)) != self.size:
+            raise UserError(
+                "the launcher was asked for several processes but they did not form one job; "
+                "use torchrun or accelerate launch --multi_gpu, with --device cuda or cpu"
+            )
+        if self.accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+            raise UserError("only data parallel is supported: turn FSDP and DeepSpeed off")
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, however long the others take to get here."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.patient)
+        return values
+
+    def sum(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        total = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(total, group=self.prompt)
+        return total.item()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """All processes leave this block at once, and all fail if one does."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self.gather(str(error))
+            raise
+        for problem in filter(None, self.gather("")):
+            raise UserError(problem)
+
+    def should_stop(self) -> bool:
+        return self.sum(self.signal) > 0
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Let Ctrl-C and SIGTERM wait for `should_stop`. A second Ctrl-C leaves at once."""
+
+        def remember(number: int, frame: object) -> None:
+            self.signal = number
+            signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+
+        numbers = signal.SIGINT, signal.SIGTERM
+        in_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, remember) for number in numbers if in_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

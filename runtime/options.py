@@ -1,0 +1,97 @@
+"""A run's settings, laid together from defaults, a file or an earlier run, and flags."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from configs.flags import parse_train_flags
+from configs.settings import Settings, flag, read_config
+from data.messages import UserError
+from data.sources import absolute
+from model import ModelConfig
+from runtime import hardware
+from runtime.checkpoint import Checkpoint
+from runtime.optimizer import default_lr
+
+SHAPE = ("ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
+# What leaves the result alone, or is checked through the text that it leads to.
+TEXT = {"data", "val_data", "text_field", "encoding", "max_bytes", "val_bytes"}
+LAYOUT = {"micro_batch_size", "device", "precision", "compile"}
+OUTPUT = {"out", "log_every", "eval_every", "save_every", "dry_run"}
+
+
+def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
+    """The checked settings, and whether they resume a run."""
+    start, flags = parse_train_flags(argv, Settings())
+    if start.resume is not None:
+        if start.config or flags.out:
+            raise UserError(
+                "--resume takes its settings and folder from the run: no --config or --out"
+            )
+        return resumed(argv, Path(start.resume).expanduser()), True
+    values = read_config(start.config or preset)
+    if source := flags.init_from or values.get("init_from"):
+        config = Checkpoint.open(source).config
+        defaults = read_config("finetune") | shape_of(config) | {"vocab_size": config.vocab_size}
+        defaults["context"] = min(defaults["context"], config.context)
+        values = defaults | (values if start.config else {})
+    settings = parse_train_flags(argv, Settings(**values))[1]
+    if source:
+        check_shape(settings, config, source)
+        if (settings.vocab_size, settings.ffn_multiplier, settings.multiple_of) != (
+            config.vocab_size,
+            1,
+            None,
+        ):
+            raise UserError("--init-from keeps the model's vocabulary and FFN width")
+    return resolve(settings), False
+
+
+def shape_of(config: ModelConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in SHAPE}
+
+
+def check_shape(settings: Settings, config: ModelConfig, source: object) -> None:
+    settings.check()
+    asked = shape_of(settings.model_config())
+    for name, value in shape_of(config).items():
+        if asked[name] != value:
+            raise UserError(f"{source} has {flag(name)} {value}, not {asked[name]}")
+
+
+def describe_changes(before: Settings, after: Settings, free: set[str]) -> str:
+    names = [name for name in before.differences(after) if name not in free]
+    return ", ".join(f"{flag(n)} was {getattr(before, n)}, not {getattr(after, n)}" for n in names)
+
+
+def read_run_settings(run: Path) -> Settings:
+    if not (run / "config.toml").is_file():
+        raise UserError(f"{run} is not a run: it has no config.toml")
+    return replace(Settings(**read_config(run / "config.toml")), out=str(run))
+
+
+def resumed(argv: list[str], run: Path) -> Settings:
+    base = saved = read_run_settings(run)
+    if saved.device not in hardware.devices():
+        base = replace(base, device="auto")
+    if hardware.choose_device(parse_train_flags(argv, base)[1].device) != saved.device:
+        base = replace(base, precision="auto", compile="auto")  # chosen for the other device
+    settings = resolve(parse_train_flags(argv, base)[1])
+    if changes := describe_changes(saved, settings, {"steps"} | TEXT | LAYOUT | OUTPUT):
+        raise UserError(f"cannot resume {run} with other settings: {changes}")
+    return settings
+
+
+def resolve(settings: Settings) -> Settings:
+    """Check the settings, and fill in what they leave to this machine and working folder."""
+    settings.check()
+    device = hardware.choose_device(settings.device)
+    return replace(
+        settings,
+        data=tuple(map(absolute, settings.data)),
+        val_data=tuple(map(absolute, settings.val_data)),
+        init_from=settings.init_from and absolute(settings.init_from),
+        device=device,
+        precision=hardware.choose_precision(settings.precision, device),
+        lr=settings.lr or default_lr(settings),
+    )

@@ -1,0 +1,56 @@
+"""The lines in which the trainer says what it chose."""
+
+from configs.settings import Settings
+from data.messages import count
+from model import ModelConfig
+from runtime import hardware
+from runtime.command import short
+from runtime.run import Run
+
+
+def describe_model(config: ModelConfig) -> str:
+    return (
+        f"model     {config.parameters:,} parameters: dim {config.dim}, "
+        f"{count(config.layers, 'layer')}, {count(config.heads, 'head')} on {config.kv_heads} KV, "
+        f"{config.ffn} of width {config.width:,}"
+    )
+
+
+def describe_dry_run(settings: Settings) -> str:
+    config = settings.model_config()
+    tokens = settings.steps * settings.batch_size * settings.context
+    fixed, each = hardware.memory_needed(settings, config)
+    rows, size = hardware.micro_batch(settings, config, 1), hardware.gigabytes
+    return (
+        f"{describe_model(config)}\n"
+        f"compute   {config.flops_per_token:,} FLOPs a token, "
+        f"{config.flops_per_token * tokens:.2e} for the run's {tokens:,} tokens\n"
+        f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
+        f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
+        f"{count(rows, 'sequence')} at a time"
+    )
+
+
+def describe_run(run: Run) -> str:
+    settings, corpus, size = run.settings, run.corpus, run.job.size
+    tokens = settings.steps * settings.batch_size * settings.context
+    accumulates = run.micro_batch * size < settings.batch_size
+    return (
+        f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
+        f"hardware  {settings.device}, {settings.precision}, compile {settings.compile}, "
+        f"{size} process{'es' * (size > 1)}\n"
+        f"{describe_model(run.config)}\n"
+        f"data      {corpus.train.count:,} tokens in {count(corpus.train.text.documents, 'document')}"
+        f"{'' if settings.data else ' of the Python standard library'}, "
+        f"{corpus.val.count - 1:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
+        f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
+        f"tokens{f' ({run.micro_batch} at a time)' * accumulates}, "
+        f"{tokens / corpus.train.count:.2f} passes, {settings.optimizer} at {settings.lr:g}"
+    )
+
+
+def describe_scores(label: str, scores: dict[str, float]) -> str:
+    return (
+        f"{label:9} held-out loss {scores['val_loss']:.4f} nats a token, "
+        f"{scores['val_bpb']:.4f} bits a byte"
+    )

@@ -1,0 +1,57 @@
+"""Generate text from a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from configs.flags import parse
+from configs.settings import one_of
+from data.messages import UserError, note
+from runtime import hardware
+from runtime.checkpoint import Checkpoint
+from runtime.command import command
+from runtime.generation import Sampling, print_samples
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Generate text from a model."""
+
+    sampling: Sampling
+    model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
+    """A run, a checkpoint folder or a Hub name. Without it, the newest run here or in runs/."""
+    device: Annotated[str, one_of("device")] = "auto"
+    """auto takes the first of CUDA, MPS and CPU that is there."""
+
+
+def newest_run() -> Path:
+    logs = [*Path().glob("*/metrics.jsonl"), *Path("runs").rglob("metrics.jsonl")]
+    saved = [log for log in logs if any(log.with_name(n).is_dir() for n in ("best", "last"))]
+    if not saved:
+        raise UserError("there is no run here or in runs/; train one, or name a model")
+    run = max(saved, key=lambda log: log.stat().st_mtime_ns).parent
+    note(f"sampling from the newest run, {run}")
+    return run
+
+
+@command
+def main(argv: list[str]) -> None:
+    flags = parse(Flags, argv)
+    flags.sampling.check()
+    device = hardware.choose_device(flags.device)
+    checkpoint = Checkpoint.open(flags.model or newest_run())
+    config, how = checkpoint.config, flags.sampling
+    positions = min(
+        config.context, len(how.prompt.encode(errors="replace")) + how.max_new_tokens + 1
+    )
+    cache_size = 8 * config.layers * config.kv_heads * config.head_dim * positions
+    hardware.check_fit(
+        how.num_samples * (cache_size + 16 * config.vocab_size), device, "lower --num-samples"
+    )
+    print_samples(checkpoint.load(device), checkpoint.tokenizer, how)
+
+
+if __name__ == "__main__":
+    main()
