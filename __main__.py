@@ -17,9 +17,8 @@ def main() -> None:
     verb, *arguments = sys.argv[1:] or [""]
     if verb not in VERBS:
         usage = "usage: nanoglu VERB [--help]\n\n" + "\n".join(f"  {v:9}{VERBS[v]}" for v in VERBS)
-        if verb in ("-h", "--help"):
-            return print(usage)
-        sys.exit(usage)
+        print(usage)
+        sys.exit(verb not in ("-h", "--help"))
     sys.path.insert(0, str(Path(__file__).parent))
     sys.argv = [f"nanoglu {verb}", *arguments]
     importlib.import_module(verb).main()

@@ -254,9 +254,13 @@ class Llama(nn.Module):
                 for part, view in zip(module.parts, views, strict=True):
                     yield f"{parent}{part}.weight", view
 
+    @torch.no_grad()
     def initialize(self, seed: int) -> None:
-        """Draw each matrix from (seed, its name), so models that differ in the FFN share the rest."""
-        for name, weight in self.named_weights():
+        """Draw each matrix from (seed, its name), so models with other FFNs share the rest.
+
+        A plain FFN also starts with a gated one's gate, which makes their difference less noisy.
+        """
+        for name, weight in self.named_parameters():
             digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(digest[:4]))
             if name.endswith(("o_proj.weight", "down_proj.weight")):

@@ -43,7 +43,7 @@ class Trainer:
         if self.settings.compile == "on":  # evaluation calls run.model, which stays eager
             torch.compiler.reset()  # earlier runs in this process must not use up its cache
             self.forward = torch.compile(self.model, dynamic=False)
-        run.restore(self.optimizer)
+        run.begin(self.optimizer)
 
     def step(self, step: int, lr: float) -> tuple[Tensor, Tensor]:
         """Update the weights. The loss and gradient norm stay on the device, so nothing waits."""
@@ -81,6 +81,7 @@ class Trainer:
 
     def check_finite(self, loss: float, step: int) -> None:
         if not math.isfinite(loss):
+            self.run.mark_diverged(step)
             kept = f"; {short(self.run.last)} still holds step {self.run.step}" * bool(
                 self.run.step
             )
@@ -146,15 +147,15 @@ def train(settings: Settings, resume: bool = False, on_step: OnStep | None = Non
                 trainer.fit(on_step or display(trainer, stack))
         except torch.OutOfMemoryError as error:
             raise UserError(
-                f"the {settings.device} ran out of memory with --micro-batch-size {run.micro_batch}; "
+                f"out of memory with --micro-batch-size {run.micro_batch}; "
                 f"add a smaller one, which leaves the result as it is, to: {resume_line}"
             ) from error
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise UserError(
-                f"cannot write to {run.folder}: {error.strerror}. The earlier checkpoint is intact; "
-                f"free some disk space, then: {resume_line}"
+                f"cannot write to {run.folder}: {error.strerror}. The earlier checkpoint is "
+                f"intact; free some disk space, then: {resume_line}"
             ) from error
         except (Stopped, RuntimeError) as error:
             if not (job.signal or isinstance(error, Stopped)):

@@ -117,6 +117,11 @@ class OutputSettings:
 
 @dataclass(frozen=True)
 class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSettings, DataSettings):
+    @property
+    def tokens(self) -> int:
+        """How many the whole run trains on."""
+        return self.steps * self.batch_size * self.context
+
     def check(self) -> None:
         for name, value in asdict(self).items():
             if name in CHOICES:

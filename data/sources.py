@@ -109,7 +109,7 @@ def standard_library() -> list[Source]:
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = set(subfolders) - NOT_LIBRARY
         files += (Path(folder, name) for name in names if name.endswith(".py"))
-    return list(sorted(files))
+    return [*sorted(files)]
 
 
 def local_files(source: Source) -> list[Path]:

@@ -18,7 +18,6 @@ Row = dict[str, Any]
 Rows = Generator[Row, None, None]
 
 MAX_ROW = 64 * 2**20  # characters
-TOO_LONG = f"a row has over {MAX_ROW:,} characters; save so long a document as a text file"
 NO_SEPARATOR = "\x1f"
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -31,7 +30,7 @@ def csv_rows(file: TextIO, separators: str, field: str | None) -> Rows:
     def read_line() -> str:
         line = file.readline(MAX_ROW + 1)
         if len(line) > MAX_ROW:
-            raise UserError(TOO_LONG)
+            raise UserError(f"a row has over {MAX_ROW:,} characters; save it as a text file")
         return line
 
     csv.field_size_limit(MAX_ROW)
@@ -74,12 +73,9 @@ def find_header(head: list[str], separators: str, field: str) -> tuple[int, str]
         names = cells(head[i], separator)
         if not any(same_name(name, field) for name in names):
             continue
-        if len(names) > 1:
-            if all(sum(map(bool, cells(head[j], separator))) < len(names) for j in filled if j < i):
-                return i, separator
-        elif i == filled[0]:
-            return i, NO_SEPARATOR
-        else:
+        if all(sum(map(bool, cells(head[j], separator))) < len(names) for j in filled if j < i):
+            return i, separator if len(names) > 1 else NO_SEPARATOR
+        if not any(NUMBER.fullmatch(name) for name in names):  # a title, or a cell that says "text"
             raise UserError(
                 f"line {i + 1} looks like the header; remove the title above it, or name the "
                 "real column with --text-field"

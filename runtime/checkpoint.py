@@ -106,17 +106,21 @@ class Checkpoint:
         """The model in fp32, with `changes` made to its config."""
         check_fit(4 * self.config.parameters, device, "the model is too large for this machine")
         model = Llama(replace(self.config, **changes), seed=None)
-        missing = dict(model.named_weights())
+        missing, tied_copy = dict(model.named_weights()), None
         for path in self.weight_files():
             for name, tensor in read_tensors(path).items():
-                tied = name == "lm_head.weight" and self.config.tie_embeddings
-                if tied or name.endswith("rotary_emb.inv_freq"):
-                    continue  # copies that some checkpoints carry
-                if name not in missing or missing[name].shape != tensor.shape:
+                if name == "lm_head.weight" and self.config.tie_embeddings:
+                    tied_copy = tensor
+                elif name.endswith("rotary_emb.inv_freq"):
+                    continue  # older checkpoints store what the config already says
+                elif name not in missing or missing[name].shape != tensor.shape:
                     raise UserError(f"{path} holds {name}, which does not fit its config.json")
-                missing.pop(name).copy_(tensor)
+                else:
+                    missing.pop(name).copy_(tensor)
         if missing:
             raise UserError(f"the weights in {self.folder} lack {next(iter(missing))}")
+        if tied_copy is not None and not torch.equal(tied_copy.float(), model.embed_tokens.weight):
+            raise UserError(f"{self.folder} has its own lm_head, yet sets tie_word_embeddings")
         return model.to(device).eval()
 
     def weight_files(self) -> list[Path]:

@@ -56,7 +56,7 @@ def choose_precision(asked: str, device: str) -> str:
 
 def choose_compile(settings: Settings, config: ModelConfig) -> str:
     # Compiling takes up to a minute, so it is for runs of about five minutes and more.
-    flops = config.flops_per_token * settings.context * settings.batch_size * settings.steps
+    flops = config.flops_per_token * settings.tokens
     repays = {"cpu": flops > 1e14, "cuda": flops > 1e16 or settings.steps >= 10_000, "mps": False}
     if settings.compile == "off" or (settings.compile == "auto" and not repays[settings.device]):
         return "off"

@@ -4,7 +4,7 @@ import atexit
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -89,6 +89,12 @@ class Job:
             raise
         for problem in filter(None, self.gather("")):
             raise UserError(problem)
+
+    def ask_first(self, question: Callable[[], T]) -> T:
+        """Call a function in the first process only, and give all of them its answer."""
+        with self.together():
+            answer = [question()] if self.rank == 0 else []
+        return self.gather(answer)[0][0]
 
     def should_stop(self) -> bool:
         return self.sum(self.signal) > 0

@@ -18,7 +18,7 @@ def describe_model(config: ModelConfig) -> str:
 
 def describe_dry_run(settings: Settings) -> str:
     config = settings.model_config()
-    tokens = settings.steps * settings.batch_size * settings.context
+    tokens = settings.tokens
     fixed, each = hardware.memory_needed(settings, config)
     rows, size = hardware.micro_batch(settings, config, 1), hardware.gigabytes
     return (
@@ -33,19 +33,20 @@ def describe_dry_run(settings: Settings) -> str:
 
 def describe_run(run: Run) -> str:
     settings, corpus, size = run.settings, run.corpus, run.job.size
-    tokens = settings.steps * settings.batch_size * settings.context
+    documents = count(corpus.train.text.documents, "document")
     accumulates = run.micro_batch * size < settings.batch_size
     return (
         f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
         f"hardware  {settings.device}, {settings.precision}, compile {settings.compile}, "
         f"{size} process{'es' * (size > 1)}\n"
         f"{describe_model(run.config)}\n"
-        f"data      {corpus.train.count:,} tokens in {count(corpus.train.text.documents, 'document')}"
+        f"data      {corpus.train.count:,} tokens in {documents}"
         f"{'' if settings.data else ' of the Python standard library'}, "
         f"{corpus.val.count - 1:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
         f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
         f"tokens{f' ({run.micro_batch} at a time)' * accumulates}, "
-        f"{tokens / corpus.train.count:.2f} passes, {settings.optimizer} at {settings.lr:g}"
+        f"{settings.tokens / corpus.train.count:.2f} passes, "
+        f"{settings.optimizer} at {settings.lr:g}"
     )
 
 

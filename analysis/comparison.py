@@ -1,0 +1,145 @@
+"""Runs grouped into variants, each judged against the first."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from analysis.logs import Line, series
+from analysis.statistics import MAX_SEEDS, Paired, holm
+
+UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
+MANY_PASSES = 4  # from about here on, small models begin to learn the text by heart
+
+
+@dataclass
+class Result:
+    """One run, finished or diverged."""
+
+    folder: Path
+    settings: dict[str, Any]
+    record: dict[str, Any]  # its run.json
+    lines: list[Line]
+
+    @property
+    def diverged(self) -> bool:
+        """Its loss stopped being finite, or ended far above that of a uniform guess."""
+        limit = 2 * math.log(self.record["vocab_size"])
+        return "diverged" in self.record or self.lines[-1]["val_loss"] > limit
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.settings["batch_size"] * self.settings["context"]
+
+    def final(self, metric: str) -> float | None:
+        return None if self.diverged else self.lines[-1][metric]
+
+
+@dataclass
+class Variant:
+    name: str
+    runs: dict[int, Result]  # by seed, in order
+    differences: list[float] = field(default_factory=list)
+    interval: tuple[float, float] | None = None
+    verdict: str = "baseline"
+    remark: str = ""
+
+    @property
+    def first(self) -> Result:
+        return next(iter(self.runs.values()))
+
+    @property
+    def difference(self) -> float | None:
+        return statistics.fmean(self.differences) if self.differences else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        speeds = [v for run in self.runs.values() for v in series(run.lines, "tokens_per_s")[1]]
+        return statistics.median(speeds) if speeds else None
+
+    def losses(self, metric: str) -> dict[int, float]:
+        finals = {seed: run.final(metric) for seed, run in self.runs.items()}
+        return {seed: loss for seed, loss in finals.items() if loss is not None}
+
+    def held_out(self) -> set[str]:
+        return {run.record["texts"]["held-out"]["digest"] for run in self.runs.values()}
+
+
+class Comparison:
+    def __init__(self, variants: list[Variant]):
+        self.variants = variants
+        self.baseline, *self.others = variants
+        self.runs = [run for variant in variants for run in variant.runs.values()]
+        one_tokenizer = len({run.record["tokenizer"] for run in self.runs}) == 1
+        self.metric = "val_loss" if one_tokenizer else "val_bpb"
+        self.unit = UNITS[self.metric]
+        self.judge()
+
+    def judge(self) -> None:
+        base = self.baseline.losses(self.metric)
+        tests: list[Paired | None] = []
+        for variant in self.others:
+            losses = variant.losses(self.metric)
+            variant.differences = [
+                loss - base[seed] for seed, loss in losses.items() if seed in base
+            ]
+            variant.verdict, variant.remark = "cannot tell", self.obstacle(variant)
+            paired = Paired(variant.differences) if len(variant.differences) > 1 else None
+            variant.interval = paired.interval if paired else None
+            tests.append(None if variant.remark else paired)
+        real = holm([test.p_value if test else 1.0 for test in tests])
+        for variant, test, is_real in zip(self.others, tests, real, strict=True):
+            if test and is_real:
+                variant.verdict = "better" if test.mean < 0 else "worse"
+            elif test:
+                seeds = test.seeds_needed(len(self.others))
+                variant.verdict = "no detectable difference"
+                variant.remark = (
+                    f"about {seeds} seeds would settle it"
+                    if seeds
+                    else f"{MAX_SEEDS:,} seeds would not settle it"
+                )
+        for variant in self.variants:
+            if failed := sum(run.diverged for run in variant.runs.values()):
+                variant.verdict, variant.remark = (
+                    "diverged",
+                    f"{failed} of {len(variant.runs)} runs",
+                )
+
+    def obstacle(self, variant: Variant) -> str:
+        """Why a variant can get no verdict, if it cannot."""
+        if len(variant.held_out() | self.baseline.held_out()) > 1:
+            return "the held-out texts differ"
+        if any(run.diverged for run in self.baseline.runs.values()):
+            return "the baseline diverged"
+        if any(run.diverged for run in variant.runs.values()):
+            return "it diverged"
+        return {0: "no seed in common", 1: "one seed"}.get(len(variant.differences), "")
+
+    def differing_settings(self) -> dict[str, list[Any]]:
+        """Every setting that is not the same in all runs, with its values."""
+        names = self.runs[0].settings
+        values = {n: list(dict.fromkeys(run.settings[n] for run in self.runs)) for n in names}
+        return {name: found for name, found in values.items() if len(found) > 1}
+
+    def warnings(self) -> list[str]:
+        sizes = [variant.first.record["parameters"] for variant in self.variants]
+        passes = max(
+            r.settings["steps"] * r.tokens_per_step / r.record["train_tokens"] for r in self.runs
+        )
+        return fairness_warnings(sizes, passes)
+
+
+def fairness_warnings(parameters: list[int], passes: float) -> list[str]:
+    warnings = []
+    if (spread := max(parameters) / min(parameters) - 1) > 0.01:
+        warnings.append(
+            f"the variants' parameters differ by {spread:.1%}, so this also compares size"
+        )
+    if passes > MANY_PASSES:
+        warnings.append(
+            f"the runs make {passes:.1f} passes over the data, so this compares overfitting; "
+            "give more text or fewer --steps"
+        )
+    return warnings

@@ -1,0 +1,98 @@
+"""A comparison as report.md, results.json and loss.png."""
+
+import json
+import os
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from analysis.comparison import Comparison, Variant
+from analysis.plots import plot_comparison
+from data.files import replacing, write_whole
+
+
+def literal(value: object) -> str:
+    """Markdown that shows a user's text as it is."""
+    text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def row(variant: Variant, metric: str) -> list[str]:
+    losses, record = list(variant.losses(metric).values()), variant.first.record
+    loss = f"{statistics.fmean(losses):.4f}" if losses else ""
+    return [
+        literal(variant.name),
+        f"{record['ffn_width']:,}",
+        f"{record['parameters']:,}",
+        f"{variant.tokens_per_s:,.0f}" if variant.tokens_per_s else "",
+        f"{loss} ± {statistics.stdev(losses):.4f}" if len(losses) > 1 else loss,
+        "" if variant.difference is None else f"{variant.difference:+.4f}",
+        "{:+.4f} to {:+.4f}".format(*variant.interval) if variant.interval else "",
+        variant.verdict + f" ({variant.remark})" * bool(variant.remark),
+    ]
+
+
+def table(comparison: Comparison) -> str:
+    header = ["variant", "FFN width", "parameters", "tokens/s", "held-out loss", "difference"]
+    rows = [[*header, "95% interval", "verdict"]]
+    rows += [row(variant, comparison.metric) for variant in comparison.variants]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
+
+
+def text(comparison: Comparison, notes: list[str]) -> str:
+    differing = comparison.differing_settings().items()
+    listed = "; ".join(f"{name} ({', '.join(map(literal, values))})" for name, values in differing)
+    paragraphs = [
+        table(comparison),
+        f"Loss is in {comparison.unit} at the last step, as mean ± deviation over seeds.\n"
+        f"A difference is the variant minus {literal(comparison.baseline.name)}, paired by seed; "
+        "below zero is better.\n"
+        "Each interval stands alone; the verdicts are corrected for the number of variants.",
+        f"The runs differ in: {listed or 'no setting'}.",
+        *map(literal, notes),
+        *(f"Warning: {warning}." for warning in comparison.warnings()),
+    ]
+    return "\n\n".join(paragraphs)
+
+
+def results(comparison: Comparison, out: Path) -> dict[str, Any]:
+    def entry(variant: Variant) -> dict[str, Any]:
+        runs = variant.runs.values()
+        common = {
+            "name": variant.name,
+            "parameters": variant.first.record["parameters"],
+            "ffn_width": variant.first.record["ffn_width"],
+            "lr": variant.first.settings["lr"],
+            "tokens_per_s": variant.tokens_per_s,
+            "seeds": list(variant.runs),
+            "runs": [
+                Path(os.path.relpath(r.folder.resolve(), out.resolve())).as_posix() for r in runs
+            ],
+            "val_loss": [run.final("val_loss") for run in runs],
+            "val_bpb": [run.final("val_bpb") for run in runs],
+        }
+        judged = ("difference", "interval", "verdict", "remark") * (
+            variant is not comparison.baseline
+        )
+        return common | {name: getattr(variant, name) for name in judged}
+
+    return {
+        "baseline": comparison.baseline.name,
+        "metric": comparison.metric,
+        "variants": [entry(variant) for variant in comparison.variants],
+        "differing_settings": comparison.differing_settings(),
+        "warnings": comparison.warnings(),
+    }
+
+
+def write_report(comparison: Comparison, notes: list[str], out: Path) -> str:
+    """Write the three files, and return the report's text."""
+    body = text(comparison, notes)
+    write_whole(out / "report.md", f"# Comparison\n\n{body}\n\n![Held-out loss](loss.png)\n")
+    write_whole(out / "results.json", json.dumps(results(comparison, out), indent=2) + "\n")
+    with replacing(out / "loss.png") as partial:
+        plot_comparison(comparison, partial)
+    return body

@@ -1,0 +1,114 @@
+"""Score a model on its run's held-out text, or on any other."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import torch
+import tyro
+
+from configs.flags import parse
+from configs.settings import Settings, one_of
+from data.corpus import prepare
+from data.messages import UserError, progress
+from runtime import evaluation, hardware
+from runtime.checkpoint import Checkpoint
+from runtime.command import command
+from runtime.options import read_run_settings
+from runtime.record import check_same_text, read_record
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Score a model: nats a token, perplexity and bits a byte."""
+
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
+    """A run, a checkpoint folder or a Hub name."""
+    data: tuple[str, ...] = ()
+    """Score all of this text, in any form that training accepts. Without it, the run's held-out
+    text."""
+    text_field: str | None = None
+    """The column of a table that holds the text."""
+    encoding: str = "utf-8"
+    """The encoding of the text files."""
+    max_bytes: int | None = None
+    """Read no more than this much of --data."""
+    context: int | None = None
+    """Tokens in a window. Without it, the run's context, or else the model's up to 2,048."""
+    device: Annotated[str, one_of("device")] = "auto"
+    """auto takes the first of CUDA, MPS and CPU that is there."""
+    precision: Annotated[str, one_of("precision")] = "auto"
+    """auto is the run's precision for its own held-out text, and otherwise fp32."""
+    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print JSON in place of a table."""
+
+
+def evaluate(flags: Flags) -> dict[str, float]:
+    device = hardware.choose_device(flags.device)
+    opened = Checkpoint.open(flags.model)
+    folder = opened.folder.resolve()
+    in_run = folder.name in ("best", "last") and (folder.parent / "config.toml").exists()
+    if not (in_run or flags.data):
+        raise UserError(f"{flags.model} is not in a run, so it has no held-out text; give --data")
+    settings = (
+        read_run_settings(folder.parent)
+        if in_run
+        else Settings(context=min(opened.config.context, 2048))
+    )
+    if flags.context is not None:
+        settings = replace(settings, context=flags.context)
+    if flags.data:
+        reading = {
+            "text_field": flags.text_field,
+            "encoding": flags.encoding,
+            "max_bytes": flags.max_bytes,
+        }
+        settings = Settings(data=flags.data, context=settings.context, **reading)  # type: ignore[arg-type]
+    settings.check()
+    if settings.context > opened.config.context:
+        raise UserError(f"--context can be at most the model's {opened.config.context}")
+    own = settings.precision if settings.device == device else "fp32"
+    precision = hardware.choose_precision(
+        own if flags.precision == "auto" else flags.precision, device
+    )
+
+    if flags.data:
+        tokens = prepare(replace(settings, val_bytes=0), opened.tokenizer).train
+    else:
+        corpus = prepare(settings, opened.tokenizer)
+        check_same_text(read_record(folder.parent), corpus, settings)
+        tokens = corpus.val
+    hardware.tune_process(device)
+    model = opened.load(device)
+    with (
+        progress("scoring", tokens.count - 1, "token", unit_scale=True) as bar,
+        torch.autocast(device, DTYPES.get(precision), enabled=precision in DTYPES),
+    ):
+        nats = evaluation.total_loss(model, tokens, settings.context, on_batch=bar.update)
+    scores = evaluation.scores(nats, tokens)
+    return {
+        "val_loss": scores["val_loss"],
+        "perplexity": math.exp(min(scores["val_loss"], 700)),  # beyond that, exp overflows
+        "val_bpb": scores["val_bpb"],
+        "tokens": tokens.count - 1,
+        "bytes": tokens.text.size,
+        "context": settings.context,
+    }
+
+
+@command
+def main(argv: list[str]) -> None:
+    flags = parse(Flags, argv)
+    result = evaluate(flags)
+    if flags.json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name:11}{value:>12{',' if isinstance(value, int) else ',.4f'}}")
+
+
+if __name__ == "__main__":
+    main()

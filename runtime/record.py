@@ -1,0 +1,52 @@
+"""run.json: what a run's settings led to, for resuming, scoring and comparing it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from configs.settings import Settings
+from data.corpus import Corpus
+from data.files import write_whole
+from data.messages import UserError, count
+from model import ModelConfig
+from runtime.checkpoint import read_json
+
+Record = dict[str, Any]
+
+
+def make_record(config: ModelConfig, corpus: Corpus) -> Record:
+    return {
+        "parameters": config.parameters,
+        "ffn_width": config.width,
+        "vocab_size": config.vocab_size,
+        "tokenizer": corpus.tokenizer.digest,
+        "train_tokens": corpus.train.count,
+        "texts": texts_of(corpus),
+    }
+
+
+def texts_of(corpus: Corpus) -> dict[str, Any]:
+    return {"training": asdict(corpus.train.text), "held-out": asdict(corpus.val.text)}
+
+
+def read_record(run: Path) -> Record:
+    return read_json(run / "run.json")
+
+
+def write_record(run: Path, record: Record) -> None:
+    write_whole(run / "run.json", json.dumps(record, indent=2) + "\n")
+
+
+def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:
+    def amount(text: dict[str, Any]) -> str:
+        size, documents = count(text["size"], "byte"), count(text["documents"], "document")
+        return f"{size} in {documents} (hash {text['digest'][:8]})"
+
+    for name, now in texts_of(corpus).items():
+        if now != record["texts"][name]:
+            names = settings.val_data if name == "held-out" and settings.val_data else settings.data
+            raise UserError(
+                f"the {name} text from {', '.join(names) or 'the standard library'} has changed: "
+                f"it was {amount(record['texts'][name])} and is {amount(now)}"
+            )
