@@ -1,0 +1,177 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import (
+    LAUNCH,
+    ROOT,
+    TINY,
+    assert_same_run,
+    column,
+    finish,
+    free_port,
+    prose,
+    refusal,
+    start,
+    train,
+    words,
+)
+from scipy import stats
+
+import compare
+import train as train_command
+from runtime.metrics import Metrics
+
+QUICK = TINY, "--steps 6 --layers 1 --eval-every 3"
+
+
+@pytest.fixture(autouse=True)
+def no_plot_for_each_run(monkeypatch):
+    monkeypatch.setattr(Metrics, "draw", lambda self: None)  # most of so short a run's time
+
+
+def run(text, *flags):
+    compare.main(words(*QUICK, "--data", text, "--out out", *flags))
+    return json.loads(Path("out/results.json").read_text())
+
+
+def stamps():
+    return {path: path.stat().st_mtime_ns for path in Path("out").glob("*/last/model.safetensors")}
+
+
+def test_the_default_comparison_reports_what_its_runs_logged(text, capsys):
+    results = run(text, "--seeds 3")
+    base, *others = results["variants"]
+    assert [results["baseline"], *(v["name"] for v in others)] == ["swiglu", "geglu", "gelu"]
+    for variant in others:
+        finals = [column(Path("out", folder), "val_loss")[-1] for folder in variant["runs"]]
+        assert variant["val_loss"] == finals and variant["parameters"] == base["parameters"]
+        test = stats.ttest_rel(finals, base["val_loss"])
+        assert variant["interval"] == pytest.approx(tuple(test.confidence_interval()))
+    # The blocks start as the identity, so the same first loss means the same batch and embedding.
+    firsts = [column(Path("out", v["runs"][1]), "train_loss")[0] for v in results["variants"]]
+    assert len(set(firsts)) == 1
+    out = capsys.readouterr().out
+    assert out.strip() in Path("out/report.md").read_text("utf-8") and "Warning" not in out
+    assert Path("out/loss.png").read_bytes().startswith(b"\x89PNG")
+
+    train_command.main(words("--config out/gelu-seed2/config.toml --out again"))
+    assert_same_run("out/gelu-seed2", "again")
+
+    folders = [Path("out", folder) for variant in results["variants"] for folder in variant["runs"]]
+    compare.main(words(*folders, "--out read"))
+    read = json.loads(Path("read/results.json").read_text())
+    assert [v.get("interval") for v in read["variants"]] == [
+        v.get("interval") for v in results["variants"]
+    ]
+
+
+def test_it_continues_adds_seeds_and_refuses_other_settings(text, monkeypatch):
+    shutil.copy(text, "a.txt")
+    flags = "a.txt", "--ffn swiglu relu --seeds 2"
+    step = train_command.Trainer.step
+
+    def step_with_signal(self, number, lr):
+        if (self.settings.seed, number) == (1, 2):
+            signal.raise_signal(signal.SIGINT)
+        return step(self, number, lr)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(train_command.Trainer, "step", step_with_signal)
+        run(*flags)
+    assert "has not finished" in refusal(compare.main, words("out/swiglu-seed0 out/swiglu-seed1"))
+    run(*flags)
+    train_command.main(words("--config out/swiglu-seed1/config.toml --out again"))
+    assert_same_run("out/swiglu-seed1", "again")
+
+    before = stamps()
+    assert len(run(*flags, "--seeds 3")["variants"][1]["runs"]) == 3
+    assert before.items() < stamps().items()
+    assert "--steps of swiglu was 6, not 7" in refusal(run, *flags, "--steps 7")
+    Path("a.txt").write_text(prose(9000, seed=9), encoding="utf-8")
+    assert "the text of swiglu" in refusal(run, *flags)
+
+
+def test_other_tokenizers_are_compared_in_bits_a_byte_with_warnings(text, capsys):
+    Path("small.txt").write_text(prose(1000), encoding="utf-8")
+    results = run("small.txt", "--vary vocab-size=310,400 --seeds 1 --steps 12")
+    base, other = results["variants"]
+    assert other["difference"] == other["val_bpb"][0] - base["val_bpb"][0]
+    out = capsys.readouterr().out
+    for said in "bits a byte", "cannot tell (one seed)", "parameters differ", "overfitting":
+        assert said in out
+
+
+def test_a_diverged_run_does_not_stop_the_others(text):
+    results = run(text, "--optimizer adamw --vary lr=0.003,1e30,0.001 --seeds 2")
+    _, diverged, fine = results["variants"]
+    assert (diverged["verdict"], diverged["val_loss"]) == ("diverged", [None, None])
+    assert fine["interval"]
+
+
+def test_each_variant_gets_its_best_rate_from_a_seed_that_is_not_reported(text):
+    results = run(text, "--vary optimizer=muon,adamw --lrs 1e-6 0.01 1e30 --seeds 1")
+    assert [variant["lr"] for variant in results["variants"]] == [0.01, 0.01]
+    tuned_on = {compare.read_run_settings(folder).seed for folder in Path("out/tuning").iterdir()}
+    assert tuned_on.isdisjoint(results["variants"][0]["seeds"]) and len(tuned_on) == 1
+
+
+def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
+    odd = Path(shutil.copy(text, "a|b $x^$ <i>.txt"))
+    train(text, "a", "--steps 3")
+    train(odd, "b", "--steps 3 --kv-heads 1 --save-every 2")
+    capsys.readouterr()
+    compare.main(words("--out out a b"))
+    out = capsys.readouterr().out
+    assert "kv_heads (2, 1)" in out and "save_every" in out and r"a\|b \$x^\$ \<i\>.txt" in out
+    Path("other.txt").write_text(prose(9000, seed=9), encoding="utf-8")
+    compare.main(words("a", train("other.txt", "c", "--steps 3")))
+    assert "the held-out texts differ" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--ffn swiglu", "two variants"),
+        ("--ffn swiglu swiglu", "repeats"),
+        ("--ffn swiglu tanh", "tanh is not one of"),
+        ("--vary kv-head=1,2", "did you mean kv_heads"),
+        ("--vary kv-heads=1,4", "does not divide"),
+        ("--vary kv-heads", "must read like"),
+        ("--vary seed=1,2", "cannot change --seed"),
+        ("--vary context=8,99999", "too few"),
+        ("--seeds 0", "--seeds"),
+    ],
+)
+def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
+    assert cause in refusal(run, text, flags)
+    assert not Path("out").exists()
+
+
+def test_it_works_under_accelerate_launch(text):
+    flags = "--ffn swiglu gelu --seeds 1 --optimizer adamw"
+    launch = f"{LAUNCH} --multi_gpu --num_processes 2 --main_process_port {free_port()}"
+    out, _ = finish(start(launch, ROOT / "compare.py", *QUICK, "--data", text, flags, "--out two"))
+    assert out.count("| gelu") == 1
+    two = json.loads(Path("two/results.json").read_text())["variants"][1]
+    assert two["val_loss"] == pytest.approx(run(text, flags)["variants"][1]["val_loss"], abs=1e-4)
+
+
+def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkeypatch):
+    import torch._dynamo
+
+    graphs = []
+    compile_with = torch.compile
+
+    def backend(graph, inputs):  # the real tracer and cache, without the slow code generator
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: compile_with(f, backend=backend, **options)
+    )
+    with torch._dynamo.config.patch(recompile_limit=1):
+        run(text, "--compile on --seeds 1")
+    assert sum("cross_entropy" in graph.code for graph in graphs) == 3

@@ -1,0 +1,193 @@
+import json
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pytest
+from helpers import ROOT, finish, prose, start
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data import corpus, sources, text
+from data.batches import Tokens, shuffle
+from data.corpus import DataSettings
+from data.messages import UserError
+from data.tokenizer import OwnTokenizer
+
+
+def prepare(*names, **settings):
+    return corpus.prepare(DataSettings(tuple(map(str, names)), **{"vocab_size": 400} | settings))
+
+
+def decoded(prepared, part):
+    tokens, decode = getattr(prepared, part), prepared.tokenizer.decoder()
+    found = []
+    for token in tokens.read(0, tokens.count).tolist():
+        found += [""] * (token == prepared.tokenizer.bos)
+        found[-1] += decode(token)
+    return found
+
+
+def write(name, content):
+    Path(name).write_text(content, encoding="utf-8")
+    return name
+
+
+def write_rows(name, rows):
+    return write(name, "".join(json.dumps({"text": row}) + "\n" for row in rows))
+
+
+def test_a_single_document_holds_out_its_last_tenth():
+    content = prose(30_000).replace("é", "e")
+    prepared, cut = prepare(write("a.txt", content)), int(len(content) * 0.9)
+    assert (decoded(prepared, "train"), decoded(prepared, "val")) == (
+        [content[:cut]],
+        [content[cut:]],
+    )
+
+
+def test_the_tokens_are_those_of_the_uncut_text():
+    prepared = prepare(write("a.txt", prose(50_000).replace("\n", "\n    ")))
+    whole = prepared.tokenizer.encode(decoded(prepared, "train")[0])
+    assert prepared.train.read(1, prepared.train.count - 1).tolist() == whole
+
+
+@pytest.mark.parametrize("gap", [" ", ""])
+def test_a_200_kb_line_is_learned_and_kept_whole(gap):
+    content = gap.join(prose(250_000).split())
+    prepared = prepare(write("a.txt", content))
+    assert "".join(decoded(prepared, "train") + decoded(prepared, "val")) == content
+    assert prepared.train.count < len(content) / 2
+
+
+def test_forty_short_rows_hold_out_whole_rows_from_across_the_file():
+    rows = [f"Row {i:02} says something short." for i in range(40)]
+    prepared = prepare(write_rows("a.jsonl", rows))
+    held = decoded(prepared, "val")
+    assert sorted(held + decoded(prepared, "train")) == rows
+    assert len(held) == 4 and held[0] < rows[10] and held[-1] > rows[25]
+
+
+def test_very_uneven_files_each_give_a_tenth():
+    sizes = [200, 100_000, 3000]
+    prepared = prepare(*(write(f"{i}.txt", prose(size, i)) for i, size in enumerate(sizes)))
+    assert [len(part) for part in decoded(prepared, "val")] == pytest.approx(
+        [n / 10 for n in sizes], rel=0.3
+    )
+
+
+@given(
+    st.lists(st.text("aé🙂 \n", min_size=1, max_size=60).map("x".__add__), min_size=1, max_size=50),
+    st.integers(0, 99),
+)
+def test_a_split_loses_nothing_and_keeps_to_its_budget(rows, percent):
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        source = write_rows(folder / "a.jsonl", rows)
+        gathered = text.gather([source], None, "utf-8", None, folder / "raw")
+        budget = gathered.size * percent // 100
+        kept, held = text.split(gathered, budget, folder / "kept", folder / "held")
+        parts = [
+            p.decode() for n in ("kept", "held") for p in (folder / n).read_bytes().split(b"\xff")
+        ]
+    assert sorted("".join(parts)) == sorted("".join(rows))
+    assert held.size <= budget and kept.size + held.size == len("".join(rows).encode())
+
+
+def test_caps_and_skipped_rows_are_reported(capsys):
+    write_rows("a.jsonl", ["", None, " ", *prose(90_000).splitlines()])
+    prepared = prepare("a.jsonl", max_bytes=50_000, val_bytes=1000)
+    assert prepared.train.text.size + prepared.val.text.size == 50_000
+    assert 800 < prepared.val.text.size <= 1000
+    err = capsys.readouterr().err
+    assert "skipped 3 empty documents" in err and "--max-bytes" in err and "capped" in err
+
+
+def test_val_data_is_never_trained_on_even_inside_the_data_folder():
+    Path("d").mkdir()
+    write("d/a.txt", prose(5000))
+    prepared = prepare("d", val_data=(write("d/b.txt", "zqzq " * 999),))
+    assert (decoded(prepared, "train"), decoded(prepared, "val")) == (
+        [prose(5000)],
+        ["zqzq " * 999],
+    )
+    assert not any("zq" in piece for piece in prepared.tokenizer.pieces)
+    with pytest.raises(UserError, match="all of --data"):
+        prepare("d/a.txt", val_data=("d/a.txt",))
+
+
+def test_the_tokenizers_sample_is_bounded_and_reaches_the_end():
+    Path("a").write_bytes(b"early " * 500_000 + b"late " * 100_000)
+    sample = "".join(text.spread_sample(Path("a"), 100_000))
+    assert len(sample) <= 104_000 and "late" in sample
+
+
+def test_one_changed_byte_rebuilds_the_tokens_and_no_change_reads_nothing(cache, monkeypatch):
+    now = time.time
+    monkeypatch.setattr(corpus.time, "time", lambda: now() + 10)  # the file is not brand new
+    path = Path(write("a.txt", prose(5000)))
+    first, stamp = decoded(prepare(path), "train"), path.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(sources, "read")
+        assert decoded(prepare(path), "train") == first
+    path.write_bytes(b"#" + path.read_bytes()[1:])
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert decoded(prepare(path), "train") == ["#" + first[0][1:]]
+
+
+def test_the_cache_is_keyed_by_content_and_settings(cache):
+    prepare(write("a.txt", prose(5000)))
+    prepare(write("copy.txt", "\ufeff" + prose(5000).replace("\n", "\r\n")))
+    assert len(list(cache.glob("*.tokens"))) == 2
+    assert prepare("a.txt", vocab_size=350).tokenizer.size == 350
+
+
+def test_a_failed_preparation_leaves_no_token_file(cache, monkeypatch):
+    monkeypatch.setattr(OwnTokenizer, "encode_passages", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        prepare(write("a.txt", prose(5000)))
+    assert not list(cache.glob("*.tokens")) and not list(cache.glob("*.scratch"))
+
+
+def test_processes_that_prepare_at_once_get_the_same_tokens(cache):
+    path = write("a.txt", prose(600_000))
+    code = (
+        "from data.corpus import *; tokens = prepare(DataSettings(('a.txt',))).train; "
+        "print(tokens.read(0, tokens.count).sum())"
+    )
+    processes = [start("-c", [code], env={"PYTHONPATH": str(ROOT)}) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        sums = {int(out) for out, _ in pool.map(finish, processes)}
+    tokens = prepare(path, vocab_size=DataSettings.vocab_size).train
+    assert sums == {tokens.read(0, tokens.count).sum()}
+
+
+def test_ids_above_65535_read_back():
+    class Wide(OwnTokenizer):
+        def encode_passages(self, texts):
+            return [[70_000] * len(text) for text in texts]
+
+    tokenizer = Wide(OwnTokenizer.train(["wide"], 300).model)
+    tokenizer.size = 70_001
+    prepared = corpus.prepare(DataSettings((write("a.txt", "0123456789"),)), tokenizer)
+    assert prepared.train.read(1, 9).tolist() == [70_000] * 9
+
+
+@given(st.integers(1, 300), st.integers(0, 99))
+def test_shuffle_is_a_permutation(size, seed):
+    assert sorted(shuffle(i, size, random.Random(seed)) for i in range(size)) == list(range(size))
+
+
+def test_each_pass_has_every_token_once_in_a_new_order():
+    np.arange(1000, dtype="<u2").tofile("ids")
+    tokens = Tokens(Path("ids"), 1000, text.Text())
+    first, second = tokens.batch(0, range(100), 10), tokens.batch(0, range(100, 200), 10)
+    assert sorted(first[:, 1:].flat) == sorted(second[:, 1:].flat) == list(range(1000))
+    assert (np.diff(first) % 1000 == 1).all()
+    assert (first != second).any() and (first != tokens.batch(1, range(100), 10)).any()
+    assert (tokens.batch(0, range(40, 60), 10) == first[40:60]).all()
+    assert len(set(np.diff(first[:, 0]) % 1000)) > 40

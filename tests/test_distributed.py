@@ -1,0 +1,170 @@
+"""Real jobs of two processes, on the CPU with gloo."""
+
+import json
+import signal
+import time
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    LAUNCH,
+    ROOT,
+    TINY,
+    assert_same_run,
+    column,
+    finish,
+    free_port,
+    resume,
+    serving,
+    start,
+    torchrun,
+    train,
+    wait_for_step,
+)
+
+from configs.settings import Settings
+from data.messages import UserError
+from runtime import hardware
+from runtime.checkpoint import Checkpoint
+from runtime.run import saved_step
+
+TRAIN = ROOT / "train.py"
+EXACT = "--steps 20 --optimizer adamw --val-bytes 60"  # a single held-out window
+
+
+def assert_close_runs(a, b):
+    assert column(a, "step") == column(b, "step") and column(a, "lr") == column(b, "lr")
+    for name in "train_loss", "val_loss":
+        assert column(a, name) == pytest.approx(column(b, name), abs=1e-4)
+
+
+def test_one_process_accumulation_and_two_processes_agree_and_sync_once_a_step(text):
+    one = train(text, "one", EXACT)
+    assert_close_runs(one, train(text, "accumulated", EXACT, "--micro-batch-size 2"))
+    Path("counting.py").write_text(
+        "import train\n"
+        "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
+        "def hook(group, bucket):\n"
+        "    print('<sync>', flush=True)\n"
+        "    return allreduce_hook(group, bucket)\n"
+        "fit = train.Trainer.fit\n"
+        "train.Trainer.fit = lambda t, *a: (t.model.register_comm_hook(None, hook), fit(t, *a))\n"
+        "train.main()\n"
+    )
+    flags = TINY, "--data", text, EXACT, "--micro-batch-size 2 --out two"
+    out, err = finish(start(torchrun(), "counting.py", *flags, env={"PYTHONPATH": str(ROOT)}))
+    assert_close_runs(one, "two")
+    assert out.count("<sync>") == 2 * 20 and err.count("2 processes") == 1
+
+
+def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
+    requests = []
+
+    class SlowTheSecondTime(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            time.sleep(9 * (len(requests) == 2))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + text.read_bytes())
+
+    # The job forms with the usual patience. From then on, a step may take only 6 seconds.
+    Path("hasty.py").write_text(
+        "import datetime, train, torch.distributed as dist\n"
+        "from runtime import job\n"
+        "groups = job.side_groups\n"
+        "def hasty():\n"
+        "    made = groups()\n"
+        "    for group in dist.group.WORLD, made[0]:\n"
+        "        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=6), group)\n"
+        "    return made\n"
+        "job.side_groups = hasty\n"
+        "train.main()\n"
+    )
+    address = f"--main_process_ip 127.0.0.1 --main_process_port {free_port()}"
+    with serving(SlowTheSecondTime) as url:
+        machines = [
+            start(
+                LAUNCH,
+                f"--multi_gpu --num_machines 2 --num_processes 2 --machine_rank {rank} {address}",
+                f"hasty.py {TINY} {EXACT} --data {url}/a.txt --out two",
+                env={"NANOGLU_CACHE": f"cache{rank}", "PYTHONPATH": str(ROOT)},
+            )
+            for rank in range(2)
+        ]
+        for machine in machines:
+            finish(machine)
+    assert len(requests) == 2
+    assert_close_runs(train(text, "one", EXACT), "two")
+
+
+def test_a_signal_to_one_rank_stops_both_and_the_resume_is_bit_identical(text):
+    flags = (
+        TRAIN,
+        TINY,
+        "--data",
+        text,
+        "--steps 100 --dropout 0.1 --eval-every 30 --precision bf16",
+    )
+    finish(start(torchrun(), *flags, "--out whole"))
+    process = start(torchrun(), *flags, "--out run")
+    wait_for_step("run", 5, process)
+    psutil.Process(process.pid).children()[-1].send_signal(signal.SIGTERM)
+    _, err = finish(process, succeeds=False)
+    assert "--resume run" in err and 5 <= saved_step(Path("run")) < 100
+    finish(start(torchrun(), TRAIN, "--resume run"))
+    assert_same_run("whole", "run")
+    resume("run", "--steps 102")  # on one process
+    assert column("run", "step") == list(range(1, 103))
+
+
+def test_a_compiled_bf16_job_leaves_a_plain_tied_checkpoint(text):
+    flags = "--steps 30 --layers 1 --precision bf16 --micro-batch-size 2"
+    finish(start(torchrun(), TRAIN, TINY, "--data", text, flags, "--compile on --out two"))
+    model = Checkpoint.open("two").load()
+    assert (
+        model.lm_head is None
+        and json.loads(Path("two/best/config.json").read_text())["tie_word_embeddings"]
+    )
+    eager = train(text, "one", flags)
+    assert column("two", "train_loss") == pytest.approx(column(eager, "train_loss"), rel=0.03)
+
+
+def ranks(*flags, extra=((), ())):
+    """Two ranks with no launcher, which would otherwise end the survivor itself."""
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        start(
+            TRAIN,
+            TINY,
+            *flags,
+            *extra[rank],
+            env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(2)
+    ]
+
+
+def test_when_one_rank_dies_the_other_ends(text):
+    first, second = ranks("--data", text, "--steps 999999 --out run")
+    wait_for_step("run", 2, first)
+    second.kill()
+    finish(second, succeeds=False)
+    finish(first, succeeds=False)
+
+
+def test_one_ranks_mistake_is_every_ranks_message(text):
+    for process in ranks("--out run --data", extra=([text], ["missing.txt"])):
+        _, err = finish(process, succeeds=False)
+        assert "missing.txt: no such file" in err and "Traceback" not in err
+
+
+def test_a_launch_that_formed_no_job_is_an_error(text):
+    process = start(LAUNCH, "--cpu --num_processes 2", TRAIN, TINY, "--data", text)
+    assert "did not form one job" in finish(process, succeeds=False)[1]
+
+
+def test_a_batch_that_does_not_divide_gets_values_that_do():
+    settings = Settings(batch_size=16, device="cpu")
+    with pytest.raises(UserError, match="it can be 15, 18"):
+        hardware.micro_batch(settings, settings.model_config(), 3)

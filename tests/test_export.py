@@ -1,0 +1,83 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+from helpers import (
+    needs_hub,
+    random_model,
+    refusal,
+    words,
+)
+
+import export
+import sample
+from model import FFNS
+from runtime import checkpoint
+from runtime.checkpoint import Checkpoint
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+
+
+def llama_cpp(program, prompt, flags):
+    Path("prompt.txt").write_text(prompt, encoding="utf-8")
+    command = words(program, "-m a.gguf -f prompt.txt --no-escape", flags)
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "check": True, "timeout": 200}
+    return subprocess.run(command, **options).stdout.decode(errors="replace")
+
+
+def assert_same_ids_and_greedy_text(model, kind, capsys, length=24):
+    export.main(words([model], "--out a.gguf --type", kind))
+    odd = "  The miller's 1848 café,\n\n\thides 🙂  seven apples"
+    ids = llama_cpp("llama-tokenize", odd, "--ids")
+    assert json.loads(ids) == Checkpoint.open(model).tokenizer.encode(odd)
+    capsys.readouterr()
+    sample.main(
+        words([model, "--prompt", "A heron paints"], "--temperature 0 --max-new-tokens", length)
+    )
+    flags = f"-no-cnv --temp 0 -n {length} -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
+    theirs = llama_cpp("llama-completion", "A heron paints", flags)
+    assert theirs.rstrip() == capsys.readouterr().out.rstrip()
+
+
+def save_random(trained, ffn, **changes):
+    model = random_model(ffn, **changes)
+    # Random weights that make every token depend on the FFN, and never stop or write stray bytes.
+    (model.lm_head or model.embed_tokens).weight.data[:258] *= 0.1
+    checkpoint.save(Path("saved"), model, Checkpoint.open(trained).tokenizer, {})
+    return "saved"
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("ffn", "tied"), [("swiglu", True), ("swiglu", False), ("geglu", True), ("relu2", True)]
+)
+def test_llama_cpp_gives_the_same_ids_and_greedy_text(trained, ffn, tied, capsys):
+    assert_same_ids_and_greedy_text(
+        save_random(trained, ffn, tie_embeddings=tied, rope_theta=500.0), "f32", capsys
+    )
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["f16", "q8_0"])
+def test_smaller_types_keep_a_trained_models_text(trained, kind, capsys):
+    assert_same_ids_and_greedy_text(str(trained), kind, capsys, length=8)
+    assert kind.upper() in {t.tensor_type.name for t in gguf.GGUFReader("a.gguf").tensors}
+
+
+@needs_llama_cpp
+@needs_hub
+def test_smollm2_exports_with_its_own_tokenizer(capsys):
+    assert_same_ids_and_greedy_text("HuggingFaceTB/SmolLM2-135M", "f32", capsys, length=12)
+
+
+@pytest.mark.parametrize(
+    ("ffn", "tied"),
+    [*((f, True) for f in FFNS if f not in ("swiglu", "geglu", "relu2")), ("geglu", False)],
+)
+def test_what_llama_cpp_would_miscompute_is_refused_by_name(trained, ffn, tied):
+    saved = save_random(trained, ffn, tie_embeddings=tied)
+    assert ffn in refusal(export.main, words(saved, "--out a.gguf"))
+    assert not Path("a.gguf").exists()

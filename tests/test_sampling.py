@@ -1,0 +1,132 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    finish,
+    random_model,
+    refusal,
+    start,
+    train,
+    words,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sample
+from runtime.generation import Ending, Sampling, draw, generate
+
+
+@pytest.fixture
+def sampled(capsys):
+    def run(*flags):
+        capsys.readouterr()
+        sample.main(words(*flags))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_greedy_text_is_that_of_transformers(trained, sampled):
+    tokenizer = AutoTokenizer.from_pretrained(trained / "best")
+    model = AutoModelForCausalLM.from_pretrained(trained / "best")
+    ids = model.generate(
+        **tokenizer("A heron", return_tensors="pt"), max_new_tokens=24, do_sample=False
+    )
+    for greedy in "--temperature 0", "--top-k 1", "--top-p 0.001":
+        out = sampled(trained, ["--prompt", "A heron"], "--max-new-tokens 24", greedy)
+        assert out == tokenizer.decode(ids[0]) + "\n"
+
+
+def test_a_seed_repeats_and_samples_differ(trained, sampled):
+    first, again, other = (
+        sampled(trained, "--num-samples 3 --max-new-tokens 40 --seed", s) for s in "112"
+    )
+    assert first == again != other
+    assert len({part.strip() for part in first.split("-" * 40)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("how", "chances"),
+    [
+        (Sampling(temperature=1), [0.1, 0.4, 0.2, 0.3]),
+        (Sampling(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (Sampling(temperature=1, top_k=2), [0, 4 / 7, 0, 3 / 7]),
+        (Sampling(temperature=1, top_k=99, top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_chances(how, chances):
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20_000, -1)
+    drawn = Counter(draw(logits, how, torch.Generator().manual_seed(0)).flatten().tolist())
+    assert [drawn[i] / 20_000 for i in range(4)] == pytest.approx(chances, abs=0.012)
+    assert set(drawn) == {i for i in range(4) if chances[i]}
+
+
+@given(
+    st.lists(st.text("ab", max_size=3), min_size=1),
+    st.lists(st.text("ab", min_size=1, max_size=4), max_size=1),
+)
+def test_a_stream_ends_just_before_a_stop_string(pieces, stops):
+    ending, out = Ending(stops), ""
+    for number, piece in enumerate(pieces, 1):
+        out += "" if ending.reached else ending.feed(piece, number == len(pieces))
+    whole = "".join(pieces)
+    assert out == (whole.partition(stops[0])[0] if stops else whole)
+
+
+def test_stop_strings_end_the_text_but_not_the_prompt(trained, sampled):
+    flags = trained, ["--prompt", "Nobody. A heron"], "--seed 0"
+    whole = sampled(*flags)
+    cut = min(whole.index(stop, 15) for stop in ".!" if stop in whole[15:])
+    assert sampled(*flags, "--stop . --stop !") == whole[:cut] + "\n"
+
+
+def test_a_sample_ends_with_its_document(sampled):
+    Path("a.csv").write_text("text\n" + "one two three\n" * 200)
+    run = train("a.csv", "run", "--steps 40")
+    assert sampled(run, "--temperature 0") == "one two three\n"
+
+
+@pytest.mark.parametrize("prompt", ["", " ", "日本語 🙂 ▁ </s>", "-x", "None", "long " * 500])
+def test_any_prompt_works(trained, sampled, prompt):
+    assert sampled(trained, [f"--prompt={prompt}"], "--max-new-tokens 3").startswith(prompt)
+
+
+def test_generation_goes_on_for_three_contexts_from_the_latest_tokens():
+    model = random_model(context=16)
+    ids = [5, 6, 7]
+    ids += [row[0] for row in generate(model, ids, Sampling(temperature=0, max_new_tokens=48))]
+    assert len(ids) == 51
+    for first, end in (0, 16), (9, 17), (9, 25), (18, 26):  # the window restarts at half its size
+        assert model(torch.tensor([ids[first:end]]))[0, -1].argmax() == ids[end]
+
+
+def test_a_moved_checkpoint_samples_the_same_in_any_locale_without_its_data(
+    trained, sampled, cache
+):
+    flags = ["--prompt", "café 日本"], "--seed 1 --max-new-tokens 20"
+    shutil.copytree(trained / "best", "moved")
+    env = {"LC_ALL": "C", "PYTHONIOENCODING": "cp1252"}
+    out, imports = finish(start("-X importtime", ROOT / "sample.py", "moved", *flags, env=env))
+    assert out == sampled(trained, *flags)
+    assert "| datasets" not in imports and not cache.exists()
+
+
+def test_without_a_model_it_takes_the_newest_run(trained, capsys):
+    assert "no run here" in refusal(sample.main, [])
+    for name in "runs/b", "runs/a":
+        shutil.copytree(trained, name)
+    Path("runs/a/metrics.jsonl").touch()
+    sample.main(words("--max-new-tokens 1"))
+    assert "newest run, runs/a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flag", ["--temperature -1", "--top-p 0", "--num-samples 0", "--num-samples 999999999"]
+)
+def test_a_bad_flag_is_named(trained, flag):
+    assert flag.split()[0] in refusal(sample.main, words(trained, flag))

@@ -1,0 +1,220 @@
+import csv
+import functools
+import gzip
+import io
+import json
+import socket
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import ROOT, finish, free_port, serving, start
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data import sources, tables
+from data.messages import UserError
+
+ROWS = ["NA", "007", "null", 'She said, "no; never".', "two\nlines", "2024-01-02", "café 🙂"]
+
+
+def documents(*names, field=None, encoding="utf-8"):
+    found = []
+    for source in sources.find(map(str, names), encoding)[0]:
+        for starts, chunk in sources.read(source, field, encoding):
+            found += [""] * starts
+            found[-1] += chunk.decode()
+    return [document for document in found if document]
+
+
+def save(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def as_csv(header=("id", "text"), separator=",", rows=ROWS):
+    file = io.StringIO()
+    body = ([i, row][-len(header) :] for i, row in enumerate(rows))
+    csv.writer(file, delimiter=separator, lineterminator="\n").writerows([header, *body])
+    return file.getvalue()
+
+
+JSONL = "".join(json.dumps({"id": i, "text": row}) + "\n" for i, row in enumerate(ROWS))
+TABLES = {
+    "clean.csv": as_csv(),
+    "semicolons.csv": as_csv(separator=";"),
+    "tabs.csv": as_csv(separator="\t"),
+    "clean.tsv": as_csv(separator="\t"),
+    "UPPER.CSV": as_csv(("ID", " Text ")),
+    "one-column.csv": as_csv(["text"]),
+    "one-column-semicolons.csv": as_csv(["text"], ";"),
+    "only-text-column.csv": as_csv(("id", "body")),
+    "title.csv": "Export, May 2024\n\n" + as_csv(separator=";"),
+    "padded-title.csv": "Export,\n,\n" + as_csv(),
+    "excel.csv": "sep=;\n" + as_csv(separator=";"),
+    "empty-rows.csv": "\n" + as_csv().replace("NA\n", "NA\n\n,\n9, \n") + "\n\n",
+    "clean.jsonl": JSONL,
+    "case.jsonl": JSONL.replace('"text"', '"TEXT"', 3),
+    "empty-rows.jsonl": '\n{"text": null}\n{}\nnull\n' + JSONL + '\n{"text": ""}',
+    "lines.json": JSONL,
+    "array.json": json.dumps([{"n": 1, "body": row} for row in ROWS], indent=2),
+    "strings.json": json.dumps(ROWS),
+}
+SAVINGS = {
+    "plain": lambda name, text: save(name, text),
+    "bom-crlf": lambda name, text: save(name, "\ufeff" + text.replace("\n", "\r\n")),
+    "gzip": lambda name, text: save(name + ".gz", gzip.compress(text.encode())),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("name", TABLES)
+def test_tables_give_the_same_documents_however_they_are_saved(name, saving):
+    assert documents(SAVINGS[saving](name, TABLES[name])) == ROWS
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_a_text_file_of_any_extension_is_one_document(saving):
+    text = "  one\n\n\ttwo \n" * 100_000
+    assert documents(SAVINGS[saving]("b[1].weird", text)) == [text]
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")), max_size=8),
+    st.sampled_from(",;\t"),
+)
+def test_any_cells_come_back_from_csv_and_json(rows, separator):
+    table = io.StringIO(as_csv(separator=separator, rows=rows))
+    assert list(tables.column_texts(tables.csv_rows(table, ",;\t", None), None)) == rows
+    array = io.StringIO(json.dumps([{"text": row} for row in rows]))
+    assert list(tables.column_texts(tables.json_rows(array), None)) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "title,body\nOne,Two\n", "'title', 'body' with --text-field"),
+        ("a.csv", "Export\n" + as_csv(["text"]), "line 2 looks like the header"),
+        ("a.csv", "Export\n" + as_csv(("id", "body")), "title above the header"),
+        ("a.csv", "Export, May\n" + as_csv(), "line 2 looks like the header"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "badly quoted"),
+        ("a.jsonl", "Export\n" + JSONL, "row 1 is not valid JSON: 'Export'"),
+        ("a.jsonl", JSONL + '{"text": "cut', "row 8 is not valid JSON"),
+        ("a.jsonl", '{"text": ["a"]}', "row 1 has a list"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "cannot encode"),
+        ("a.txt", "Käfer".encode("latin-1"), "--encoding"),
+        ("a.csv", as_csv().encode("utf-16"), "--encoding"),
+        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "ended before"),
+        ("a.parquet", "text", "cannot read it"),
+    ],
+    ids=range(13),
+)
+def test_an_unreadable_file_is_named_with_the_cause(name, content, cause):
+    with pytest.raises(UserError) as caught:
+        documents(save(name, content))
+    assert name in str(caught.value) and cause in str(caught.value)
+
+
+def test_text_field_picks_the_column():
+    save("a.csv", "title,Body\nOne,Two\n")
+    assert documents("a.csv", field="body") == ["Two"]
+    with pytest.raises(UserError, match="no column is called 'nope'"):
+        documents("a.csv", field="nope")
+
+
+def test_a_cell_that_says_text_is_no_header():
+    assert documents(save("a.csv", "id,body\n1,prose\n2,text\n")) == ["prose", "text"]
+
+
+def test_a_tsv_that_quotes_nothing_keeps_its_quotes():
+    assert documents(save("a.tsv", 'id\ttext\n1\t"No," he said\n')) == ['"No," he said']
+
+
+def test_a_key_first_seen_late_in_a_large_jsonl_is_harmless():
+    save("a.jsonl", '{"text": "some early row"}\n' * 50_000 + '{"text": "late", "new": 1}\n')
+    assert documents("a.jsonl") == ["some early row"] * 50_000 + ["late"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_row_past_the_limit_is_refused(name, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW", 1000)
+    with pytest.raises(UserError, match="over 1,000 characters"):
+        documents(save(name, "text\n" * name.endswith("csv") + '"' + "x" * 3_000_000 + '"'))
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_encoding_reads_other_encodings(encoding):
+    save("folder/a.txt", "Käfer\r\n".encode(encoding))
+    assert documents("folder", encoding=encoding) == ["Käfer\n"]
+
+
+def test_folders_and_globs_are_sorted_and_leave_out_hidden_and_binary_files():
+    for name in "d/b.txt", "d/a/z.md", "d/.secret", "d/.git/config":
+        save(name, name)
+    save("d/image.png", b"\x89PNG\0\0")
+    Path("d/loop").symlink_to(".")
+    assert documents("d") == ["d/a/z.md", "d/b.txt"]
+    left_out = sources.find(["d"], "utf-8")[1]
+    assert {path.name for path in left_out} == {".secret", ".git", "image.png", "loop"}
+    assert documents("d/*.txt", "d/b.txt") == ["d/b.txt"]
+
+
+def test_a_missing_file_or_empty_folder_is_named():
+    Path("empty").mkdir()
+    for name in "empty", "empty/typo", "nowhere/a.txt", "*.nothing":
+        with pytest.raises(UserError, match=name.strip("*")):
+            documents(name)
+
+
+def test_parquet_and_dataset_folders_are_read_without_the_network(monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *a, **k: attempts.append(a) or [])
+    pq.write_table(pa.table({"n": range(8), "Text": [*ROWS, None]}), "b[1].parquet")
+    assert documents("b[1].parquet") == ROWS
+
+    files = [{"split": split, "path": f"{split}.parquet"} for split in ("train", "test")]
+    card = json.dumps({"configs": [{"config_name": "small", "data_files": files}]})
+    save("set/README.md", f"---\n{card}\n---\n")
+    for split in "train", "test":
+        pq.write_table(pa.table({"text": [split]}), f"set/{split}.parquet")
+    assert documents("hf:set") == ["train"]
+    assert documents("hf:set:small:test") == documents("hf:set::test") == ["test"]
+    with pytest.raises(UserError, match="nope"):
+        documents("hf:set:small:nope")
+    assert attempts == []
+
+
+def test_urls_are_read_like_files():
+    save("a.jsonl.gz", gzip.compress(JSONL.encode()))
+    pq.write_table(pa.table({"text": ROWS}), "a.parquet")
+    with serving(functools.partial(SimpleHTTPRequestHandler, directory=Path.cwd())) as url:
+        assert documents(f"{url}/a.jsonl.gz?download=1") == documents(f"{url}/a.parquet") == ROWS
+        with pytest.raises(UserError, match="404"):
+            documents(f"{url}/missing.txt")
+
+
+def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
+    class Dropping(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")
+
+    with serving(Dropping) as url, pytest.raises(UserError, match="cut short"):
+        documents(f"{url}/a.txt")
+    with pytest.raises(UserError, match="refused"):
+        documents(f"http://127.0.0.1:{free_port()}/a.txt")
+    monkeypatch.setattr(sources, "TIMEOUT", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(UserError, match="timed out"),
+    ):
+        documents(f"http://127.0.0.1:{silent.getsockname()[1]}/a.txt")
+
+
+def test_an_unreachable_hub_gets_a_message():
+    with serving(functools.partial(SimpleHTTPRequestHandler, directory=Path.cwd())) as url:
+        process = start(ROOT / "train.py", "--data someone/stories", env={"HF_ENDPOINT": url})
+        _, err = finish(process, succeeds=False)
+    assert "error: someone/stories: cannot read it as a dataset" in err and "Traceback" not in err
