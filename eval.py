@@ -18,8 +18,6 @@ from runtime.command import command
 from runtime.options import read_run_settings
 from runtime.record import check_same_text, read_record
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 @dataclass(frozen=True)
 class Flags:
@@ -85,7 +83,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
     model = opened.load(device)
     with (
         progress("scoring", tokens.count - 1, "token", unit_scale=True) as bar,
-        torch.autocast(device, DTYPES.get(precision), enabled=precision in DTYPES),
+        torch.autocast(device, hardware.DTYPES[precision], enabled=precision != "fp32"),
     ):
         nats = evaluation.total_loss(model, tokens, settings.context, on_batch=bar.update)
     scores = evaluation.scores(nats, tokens)

@@ -7,7 +7,7 @@ B = batch, T = new positions, S = all positions so far, D = dim and H = head_dim
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -205,6 +205,34 @@ class Block(nn.Module):
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
 
 
+class OutputLoss(torch.autograd.Function):
+    """cross_entropy(x @ weight.T, targets) with its gradients, in fewer passes over the logits.
+
+    That takes a fifth off a small model's step on a CPU. torch.compile does the like by itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        x_grads, weight_grad, chances = [], torch.zeros_like(weight), []
+        for rows, wanted in zip(x.split(512), targets.split(512), strict=True):
+            p = F.linear(rows, weight).softmax(-1, dtype=torch.float32)
+            right = torch.arange(len(wanted)), wanted
+            chances.append(p[right])
+            p[right] -= 1  # now the loss's gradient with respect to the logits
+            p = p.to(
+                torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else p.dtype
+            )
+            x_grads.append(p @ weight)
+            weight_grad += p.T @ rows
+        ctx.save_for_backward(torch.cat(x_grads).to(x.dtype), weight_grad)
+        return -torch.cat(chances).clamp(min=1e-37).log().mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x_grad, weight_grad = ctx.saved_tensors
+        return x_grad * (grad / len(x_grad)), weight_grad * (grad / len(x_grad)), None
+
+
 class Llama(nn.Module):
     rope: Tensor
 
@@ -222,6 +250,10 @@ class Llama(nn.Module):
         if seed is not None:
             self.initialize(seed)
 
+    @property
+    def head(self) -> Linear:
+        return self.lm_head or self.embed_tokens
+
     def forward(
         self,
         tokens: Tensor,
@@ -238,10 +270,13 @@ class Llama(nn.Module):
             x = layer(x, cos, sin, cache.layers[i][:, :, :, :end] if cache else None)
         if cache:
             cache.length = end
-        logits = (self.lm_head or self.embed_tokens)(self.norm(x[:, -1:] if last_only else x))
+        x = self.norm(x[:, -1:] if last_only else x)
         if targets is None:
-            return logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+            return self.head(x)
+        x, targets = x.flatten(0, 1), targets.flatten()
+        if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+            return OutputLoss.apply(x, self.head.weight, targets)
+        return F.cross_entropy(self.head(x).float(), targets)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Views of the parameters, stacked ones apart, under their names in transformers."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
+from runtime.decoding import one_token_step
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,16 @@ def generate(model: Llama, prompt: Sequence[int], how: Sampling) -> Iterator[lis
     cache = KVCache(
         model.config, how.num_samples, min(context, len(prompt) + how.max_new_tokens), device
     )
+    step = one_token_step(model, cache)
     recent = unseen = torch.tensor(prompt[-context:]).expand(how.num_samples, -1)
     for _ in range(how.max_new_tokens):
         if cache.length == context:  # full: start again from the later half
             cache.length, unseen = 0, recent[:, -max(1, context // 2) :]
-        logits = model(unseen.to(device), cache=cache, last_only=True)
-        unseen = draw(logits[:, -1].cpu(), how, generator)
+        if unseen.shape[1] == 1:
+            logits = step(unseen.to(device))
+        else:
+            logits = model(unseen.to(device), cache=cache, last_only=True)[:, -1]
+        unseen = draw(logits.cpu(), how, generator)
         recent = torch.cat([recent[:, -context:], unseen], 1)
         yield unseen.flatten().tolist()
 

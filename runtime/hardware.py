@@ -12,6 +12,7 @@ from configs.settings import Settings, check_choice, divisors, listed
 from data.messages import UserError, note
 from model import FFNS, ModelConfig
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense bf16 FLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_FLOPS = {
     "H100 PCIe": 756e12,

@@ -97,6 +97,20 @@ def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
         assert (fast - plain).norm() < 0.01 * plain.norm()
 
 
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_loss_and_its_gradients_equal_plain_cross_entropys(tied, bf16, tolerance):
+    model, tokens = random_model(tie_embeddings=tied, layers=1), random_tokens(7, 81)
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    with torch.autocast("cpu", enabled=bf16):
+        ours = model(inputs, targets)
+        plain = torch.nn.functional.cross_entropy(model(inputs).float().mT, targets)
+    assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
+    gradients = (torch.autograd.grad(loss / 3, [*model.parameters()]) for loss in (ours, plain))
+    for got, expected in zip(*gradients, strict=True):
+        assert (got - expected).norm() < tolerance * expected.norm()
+
+
 def test_rope_at_position_2047_matches_float64_under_autocast():
     with torch.autocast("cpu"):
         cos, sin = random_model(context=2048).rope[:, 2047, 0]

@@ -42,6 +42,21 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
         assert out == tokenizer.decode(ids[0]) + "\n"
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("ffn", FFNS)
+@pytest.mark.parametrize(
+    ("samples", "kv_heads", "tied"), [(1, 2, True), (3, 1, False), (2, 6, True)]
+)
+def test_the_one_token_step_gives_the_plain_forward_passs_logits(ffn, samples, kv_heads, tied):
+    shape = {"kv_heads": kv_heads, "tie_embeddings": tied, "vocab_size": 401, "norm_eps": 0.01}
+    model, tokens = random_model(ffn, **shape), random_tokens(samples, 20)
+    cache = KVCache(model.config, samples, 20, torch.device("cpu"))
+    model(tokens[:, :5], cache=cache)
+    step = one_token_step(model, cache)
+    logits = torch.stack([step(token).clone() for token in tokens[:, 5:].split(1, 1)], 1)
+    torch.testing.assert_close(logits, model(tokens)[:, 5:], atol=1e-4, rtol=0)
+
+
 def test_a_seed_repeats_and_samples_differ(trained, sampled):
     first, again, other = (
         sampled(trained, "--num-samples 3 --max-new-tokens 40 --seed", s) for s in "112"

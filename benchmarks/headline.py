@@ -1,0 +1,49 @@
+"""The whole `shakespeare` command from empty caches, on five seeds.
+
+python -m benchmarks.headline [--data tinyshakespeare.txt] [other flags of train.py]
+"""
+
+import math
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from analysis.logs import read_log
+from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
+from runtime.command import ROOT
+from runtime.options import read_run_settings
+
+SEEDS = range(100, 105)  # none that the preset was tuned on
+
+
+def main() -> None:
+    rows = [["seed", "seconds", "of them training", "bits a byte", "nats a character"]]
+    for seed in SEEDS:
+        with TemporaryDirectory() as folder:
+            run = Path(folder, "run")
+            caches = {
+                name: f"{folder}/{name}" for name in ("NANOGLU_CACHE", "TORCHINDUCTOR_CACHE_DIR")
+            }
+            flags = ["--config", "shakespeare", "--seed", str(seed), "--out", run, *sys.argv[1:]]
+            command = [sys.executable, ROOT / "train.py", *flags]
+            options = {"env": os.environ | caches, "stdout": sys.stderr, "check": True}
+            whole = seconds(partial(subprocess.run, command, **options))
+            last, settings = read_log(run)[-1], read_run_settings(run)
+        nats = last["val_bpb"] * math.log(2)  # the text is ASCII, so a byte is a character
+        figures = (
+            f"{whole:.1f}",
+            f"{last['elapsed_s']:.1f}",
+            f"{last['val_bpb']:.4f}",
+            f"{nats:.4f}",
+        )
+        rows.append([str(seed), *figures])
+    rate = in_own_process(matmul_rate, settings.device, settings.precision)
+    print(f"{describe_machine()}; {settings.precision} matmul at {rate / 1e9:,.0f} GFLOP/s\n")
+    print(table(*rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What the benchmarks share: fresh processes, peak memory, the machine's rate and tables."""
+
+import multiprocessing
+import os
+import platform
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that no measurement inherits another's allocator settings, caches or peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def seconds(work: Callable[[], object], repeats: int = 1, warm_ups: int = 0) -> float:
+    """The median time of some work."""
+    times = []
+    for _ in range(warm_ups + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_ups:])
+
+
+def matmul_rate(device: str, precision: str) -> float:
+    """FLOP/s of a large square matmul: the most that training could reach."""
+    import torch  # not at the top, where it would count towards every peak
+
+    from runtime.hardware import DTYPES
+
+    size = 8192 if device == "cuda" else 2048
+    x = torch.randn(size, size, device=device, dtype=DTYPES[precision])
+    return 2 * size**3 / seconds(lambda: (x @ x)[0, 0].item(), repeats=15, warm_ups=3)
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    cpu = name[1] if name else platform.machine()
+    return f"{cpu}, {os.cpu_count()} cores, torch {version('torch')}"
+
+
+def table(*rows: Sequence[str]) -> str:
+    """The first column to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in cells)
