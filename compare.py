@@ -158,6 +158,7 @@ def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
     if not over:
         with suppress(Diverged):
             train(settings, resume, on_step=lambda step, figures: bar.update())
+    assert bar.total is not None
     bar.total -= settings.steps - (bar.n - before)  # steps not trained now take no time
     result = job.ask_first(lambda: read_result(folder))
     if not over:
@@ -213,9 +214,10 @@ def group_runs(folders: list[str]) -> Comparison:
     for result in results:
         values = {n: " ".join(v) if isinstance(v, tuple) else v for n, v in result.settings.items()}
         name = " ".join(values[n] if n == "ffn" else f"{n}={values[n]}" for n in names)
-        if not name or values["seed"] in groups.get(name, ()):  # the settings do not tell it apart
+        seed = result.settings["seed"]
+        if not name or seed in groups.get(name, ()):  # the settings do not tell it apart
             name = str(result.folder)
-        groups.setdefault(name, {})[values["seed"]] = result
+        groups.setdefault(name, {})[seed] = result
     return Comparison([Variant(name, dict(sorted(runs.items()))) for name, runs in groups.items()])
 
 

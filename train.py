@@ -21,7 +21,7 @@ from runtime.optimizer import Optimizer, schedule
 from runtime.options import read_options
 from runtime.run import Run
 
-OnStep = Callable[[int, dict[str, float]], None]  # told each step, and what it logged, if anything
+OnStep = Callable[[int, dict[str, float]], object]  # told each step, and anything it logged
 
 
 class Diverged(UserError):

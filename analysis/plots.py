@@ -1,5 +1,6 @@
 """loss.png, for one run and for a comparison."""
 
+import textwrap
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,12 @@ if TYPE_CHECKING:  # it loads scipy, which a single run has no use for
 
 # Paul Tol's muted scheme, which readers with any common colour blindness can tell apart.
 COLOURS = "#332288 #CC6677 #117733 #88CCEE #882255 #44AA99 #999933 #AA4499 #DDCC77".split()  # noqa: SIM905
+
+
+def clipped(name: str) -> str:
+    """A name on two short lines at most, so that it leaves the plot its room."""
+    lines = textwrap.wrap(name, 26)
+    return "\n".join(lines if len(lines) < 3 else [lines[0], f"…{name[-25:]}"])
 
 
 def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
@@ -51,7 +58,7 @@ def plot_comparison(comparison: "Comparison", path: Path) -> None:
             steps = sorted(set.intersection(*(set(steps) for steps, _ in logs)))
             means = [fmean(values[at.index(step)] for at, values in logs) for step in steps]
             tokens = [step * variant.first.tokens_per_step for step in steps]
-            curves.plot(tokens, means, "o-", color=colour, lw=1.3, ms=3, label=variant.name)
+            curves.plot(tokens, means, "o-", color=colour, lw=1.3, ms=3, label=clipped(variant.name))
         seeds = variant.differences
         gaps.plot(seeds, [place + 0.22] * len(seeds), "|", color=colour, ms=6, alpha=0.8)
         if variant.interval:
@@ -67,9 +74,9 @@ def plot_comparison(comparison: "Comparison", path: Path) -> None:
         for label in curves.legend(frameon=False, ncols=1 + (len(variants) > 5)).get_texts():
             label.set_parse_math(False)
     x_label = f"{comparison.unit}; lower is better; bars are 95% intervals, ticks are seeds"
-    tidy(gaps, f"Final loss minus that of {comparison.baseline.name}", x_label)
+    tidy(gaps, f"Final loss minus that of {clipped(comparison.baseline.name)}", x_label)
     gaps.axvline(0, color="0.3", lw=0.8, zorder=1)
-    gaps.set_yticks(range(len(variants)), [variant.name for variant in variants], parse_math=False)
+    gaps.set_yticks(range(len(variants)), [clipped(v.name) for v in variants], parse_math=False)
     gaps.set_ylim(len(variants) - 0.4, -0.6)
     gaps.xaxis.set_major_locator(MaxNLocator(6))
     figure.savefig(path, dpi=180, format="png")

@@ -48,7 +48,7 @@ class Flags:
 
 def timing_plan(device: str) -> tuple[int, int]:
     """How many stretches are timed, after two that warm up, and the steps in each."""
-    return 7, 20 if device == "cuda" else 1
+    return 15, 20 if device == "cuda" else 1
 
 
 def training_row(run: Path, tokens_per_s: float) -> Row:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
@@ -20,7 +21,7 @@ def note(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
-def progress(label: str, total: int | None, unit: str, **options: object) -> tqdm:
+def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
     """A bar that redraws seldom when stderr is a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
     defaults = {"mininterval": interval, "disable": not is_first_process(), "leave": False}

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import FFNS, KVCache, Linear, Llama, RMSNorm
+from model import FFNS, Block, KVCache, Linear, Llama, RMSNorm
 
 Call = Callable[[], object]
 
@@ -19,7 +19,7 @@ Call = Callable[[], object]
 def product(linear: Linear, x: Tensor, out: Tensor, add: bool = False) -> Call:
     """`out` becomes, or gains, weight @ x. In slices, since some CPUs' BLAS gives a whole
     matrix-vector product to one thread."""
-    slices = math.gcd(len(out), 8)
+    slices = math.gcd(len(out), 8 if x.shape[1] == 1 else 32)
     weight, out = (t.detach().unflatten(0, (slices, -1)) for t in (linear.weight, out))
     x = x.expand(slices, -1, -1)
     return lambda: out.baddbmm_(weight, x, beta=add)
@@ -56,14 +56,14 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
         def call() -> None:
             torch.mul(first, of_first, out=turned).addcmul_(second, of_second)
             past.select(3, cache.length - 1).copy_(kv)
-            attended.copy_(
-                F.scaled_dot_product_attention(q, *past.narrow(3, 0, cache.length).unbind())
-            )
+            keys, values = past.narrow(3, 0, cache.length).unbind()
+            attended.copy_(F.scaled_dot_product_attention(q, keys, values))
 
         return call
 
     calls: list[Call] = []
     for layer, past in zip(model.layers, cache.layers, strict=True):
+        assert isinstance(layer, Block)
         calls += [
             normalizing(layer.input_layernorm, x, h),
             product(layer.self_attn.qkv_proj, h, qkv),

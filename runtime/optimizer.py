@@ -49,7 +49,7 @@ class Optimizer(torch.optim.AdamW):
     """AdamW that can leave the blocks' matrices to Muon. One object, so fp16 unscales once."""
 
     def __init__(self, model: Llama, settings: Settings):
-        self.names = {parameter: name for name, parameter in model.named_parameters()}
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
         parts = {linear.weight: list(linear.parts.values()) for linear in linears}
         muon, decay = settings.optimizer == "muon", settings.weight_decay

@@ -146,7 +146,7 @@ def ranks(*flags, extra=((), ())):
 
 
 def test_when_one_rank_dies_the_other_ends(text):
-    first, second = ranks("--data", text, "--steps 999999 --out run")
+    first, second = ranks("--data", text, "--steps 99999 --compile off --out run")
     wait_for_step("run", 2, first)
     second.kill()
     finish(second, succeeds=False)

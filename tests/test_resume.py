@@ -91,7 +91,7 @@ def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(t
 
 def test_sigterm_saves_and_meanwhile_sampling_works_and_a_second_trainer_is_refused(text):
     process = start(
-        ROOT / "train.py", TINY, "--data", text, "--out run --steps 99999 --save-every 1"
+        ROOT / "train.py", TINY, "--data", text, "--out run --steps 9999 --save-every 1"
     )
     try:
         wait_for_step("run", 3, process)

@@ -8,6 +8,7 @@ from helpers import (
     ROOT,
     finish,
     random_model,
+    random_tokens,
     refusal,
     start,
     train,
@@ -18,6 +19,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sample
+from model import FFNS, KVCache
+from runtime.decoding import one_token_step
 from runtime.generation import Ending, Sampling, draw, generate
 
 
@@ -47,7 +50,7 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
 @pytest.mark.parametrize(
     ("samples", "kv_heads", "tied"), [(1, 2, True), (3, 1, False), (2, 6, True)]
 )
-def test_the_one_token_step_gives_the_plain_forward_passs_logits(ffn, samples, kv_heads, tied):
+def test_the_one_token_step_gives_the_logits_of_the_plain_forward_pass(ffn, samples, kv_heads, tied):
     shape = {"kv_heads": kv_heads, "tie_embeddings": tied, "vocab_size": 401, "norm_eps": 0.01}
     model, tokens = random_model(ffn, **shape), random_tokens(samples, 20)
     cache = KVCache(model.config, samples, 20, torch.device("cpu"))
