@@ -65,7 +65,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class OptimizationSettings:
-    steps: int = 800
+    steps: int = 500
     """Optimizer steps."""
     batch_size: int = 16
     """Sequences a step, over all processes."""
@@ -107,7 +107,7 @@ class OutputSettings:
     """The run's folder. Without it, a new one under runs/."""
     log_every: int = 10
     """Steps between lines of metrics.jsonl."""
-    eval_every: int = 200
+    eval_every: int = 100
     """Steps between evaluations, each of which may replace best/."""
     save_every: int = 200
     """Steps between saves of last/."""
