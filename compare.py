@@ -104,17 +104,19 @@ def describe_plan(
 ) -> dict[str, Any]:
     """Check that every variant can run, and gather all that decides the results."""
     plan: dict[str, Any] = {"--lrs": lrs, "the list of variants": list(variants)}
-    sizes, passes = [], 0.0
+    sizes, passes, notes = [], 0.0, []
     for name, settings in variants.items():
         _, corpus, config = prepare_start(settings, settings.init_from, processes)
         plan |= {f"{flag(k)} of {name}": v for k, v in asdict(settings).items() if k not in NEUTRAL}
         plan[f"the text of {name}"] = [
             tokens.text.digest[:12] for tokens in (corpus.train, corpus.val)
         ]
+        notes += corpus.notes
         sizes.append(config.parameters)
         passes = max(passes, settings.tokens / corpus.train.count)
-    for warning in fairness_warnings(sizes, passes):
-        note(f"warning: {warning}")
+    notes += [f"warning: {warning}" for warning in fairness_warnings(sizes, passes)]
+    for line in dict.fromkeys(notes):
+        note(line)
     return json.loads(json.dumps(plan))
 
 

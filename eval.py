@@ -11,7 +11,7 @@ import tyro
 from configs.flags import parse
 from configs.settings import Settings, one_of
 from data.corpus import prepare
-from data.messages import UserError, progress
+from data.messages import UserError, note, progress
 from runtime import evaluation, hardware
 from runtime.checkpoint import Checkpoint
 from runtime.command import command
@@ -74,7 +74,10 @@ def evaluate(flags: Flags) -> dict[str, float]:
     )
 
     if flags.data:
-        tokens = prepare(replace(settings, val_bytes=0), opened.tokenizer).train
+        corpus = prepare(replace(settings, val_bytes=0), opened.tokenizer)
+        for line in corpus.notes:
+            note(line)
+        tokens = corpus.train
     else:
         corpus = prepare(settings, opened.tokenizer)
         check_same_text(read_record(folder.parent), corpus, settings)

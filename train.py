@@ -170,7 +170,7 @@ def train(settings: Settings, resume: bool = False, on_step: OnStep | None = Non
 def display(trainer: Trainer, stack: ExitStack) -> OnStep:
     """Say what the run chose, and return the function that moves its progress bar."""
     run = trainer.run
-    note(summary.describe_run(run))
+    note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
     if run.settings.init_from and not run.step:
         note(summary.describe_scores("before", trainer.evaluate()))
     bar = stack.enter_context(progress("training", run.settings.steps, "step", initial=run.step))

@@ -58,7 +58,9 @@ def plot_comparison(comparison: "Comparison", path: Path) -> None:
             steps = sorted(set.intersection(*(set(steps) for steps, _ in logs)))
             means = [fmean(values[at.index(step)] for at, values in logs) for step in steps]
             tokens = [step * variant.first.tokens_per_step for step in steps]
-            curves.plot(tokens, means, "o-", color=colour, lw=1.3, ms=3, label=clipped(variant.name))
+            curves.plot(
+                tokens, means, "o-", color=colour, lw=1.3, ms=3, label=clipped(variant.name)
+            )
         seeds = variant.differences
         gaps.plot(seeds, [place + 0.22] * len(seeds), "|", color=colour, ms=6, alpha=0.8)
         if variant.interval:

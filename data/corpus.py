@@ -49,11 +49,12 @@ class Corpus:
     tokenizer: Tokenizer
     train: Tokens
     val: Tokens
+    notes: list[str]  # for the user: what was left out, skipped or capped
 
 
 def prepare(settings: DataSettings, tokenizer: Tokenizer | None = None) -> Corpus:
     """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached."""
-    train, val = find_sources(settings)
+    train, val, notes = find_sources(settings)
     folder = Path(os.environ.get("NANOGLU_CACHE") or user_cache_dir("nanoglu"))
     folder.mkdir(parents=True, exist_ok=True)
     stamps, settled = stamp(train + val)
@@ -95,23 +96,24 @@ def prepare(settings: DataSettings, tokenizer: Tokenizer | None = None) -> Corpu
                 write_whole(index, json.dumps(summary), scratch)
         finally:
             shutil.rmtree(scratch)
-    for line in summary["notes"]:
-        note(line)
-    return Corpus(tokenizer, **tokens)
+    return Corpus(tokenizer, tokens["train"], tokens["val"], notes + summary["notes"])
 
 
-def find_sources(settings: DataSettings) -> tuple[list[sources.Source], list[sources.Source]]:
+def find_sources(
+    settings: DataSettings,
+) -> tuple[list[sources.Source], list[sources.Source], list[str]]:
     train, left_out = sources.find(settings.data, settings.encoding)
     val, more = sources.find(settings.val_data, settings.encoding)
+    notes = []
     if left_out := left_out + more:
         names = ", ".join(path.name for path in left_out[:5]) + ", ..." * (len(left_out) > 5)
-        note(f"left out {count(len(left_out), 'hidden or binary file')}: {names}")
+        notes.append(f"left out {count(len(left_out), 'hidden or binary file')}: {names}")
     if shared := set(train) & set(val):
         train = [source for source in train if source not in shared]
         if not train:
             raise UserError("--val-data is all of --data; held-out text must be other text")
-        note(f"not training on {count(len(shared), 'file')} that --val-data also names")
-    return train or sources.standard_library(), val
+        notes.append(f"not training on {count(len(shared), 'file')} that --val-data also names")
+    return train or sources.standard_library(), val, notes
 
 
 def stamp(found: Sequence[sources.Source]) -> tuple[list[object], bool]:

@@ -24,8 +24,8 @@ def note(text: str) -> None:
 def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
     """A bar that redraws seldom when stderr is a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
-    defaults = {"mininterval": interval, "disable": not is_first_process(), "leave": False}
-    return tqdm(desc=label, total=total, unit=unit, dynamic_ncols=True, **defaults | options)
+    options = {"mininterval": interval, "disable": not is_first_process(), "leave": False} | options
+    return tqdm(desc=label, total=total, unit=unit, dynamic_ncols=True, **options)
 
 
 def count(number: int, noun: str) -> str:

@@ -98,13 +98,15 @@ def test_a_split_loses_nothing_and_keeps_to_its_budget(rows, percent):
     assert held.size <= budget and kept.size + held.size == len("".join(rows).encode())
 
 
-def test_caps_and_skipped_rows_are_reported(capsys):
+def test_caps_and_skipped_rows_are_reported():
     write_rows("a.jsonl", ["", None, " ", *prose(90_000).splitlines()])
     prepared = prepare("a.jsonl", max_bytes=50_000, val_bytes=1000)
     assert prepared.train.text.size + prepared.val.text.size == 50_000
     assert 800 < prepared.val.text.size <= 1000
-    err = capsys.readouterr().err
-    assert "skipped 3 empty documents" in err and "--max-bytes" in err and "capped" in err
+    skipped, stopped, capped = prepared.notes
+    assert (
+        skipped == "skipped 3 empty documents" and "--max-bytes" in stopped and "capped" in capped
+    )
 
 
 def test_val_data_is_never_trained_on_even_inside_the_data_folder():

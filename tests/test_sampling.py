@@ -50,7 +50,9 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
 @pytest.mark.parametrize(
     ("samples", "kv_heads", "tied"), [(1, 2, True), (3, 1, False), (2, 6, True)]
 )
-def test_the_one_token_step_gives_the_logits_of_the_plain_forward_pass(ffn, samples, kv_heads, tied):
+def test_the_one_token_step_gives_the_logits_of_the_plain_forward_pass(
+    ffn, samples, kv_heads, tied
+):
     shape = {"kv_heads": kv_heads, "tie_embeddings": tied, "vocab_size": 401, "norm_eps": 0.01}
     model, tokens = random_model(ffn, **shape), random_tokens(samples, 20)
     cache = KVCache(model.config, samples, 20, torch.device("cpu"))
