@@ -16,7 +16,7 @@ from benchmarks.measure import describe_machine, in_own_process, matmul_rate, se
 from runtime.command import ROOT
 from runtime.options import read_run_settings
 
-SEEDS = range(100, 105)  # none that the preset was tuned on
+SEEDS = range(200, 205)  # none that the preset was tuned on
 
 
 def main() -> None:
