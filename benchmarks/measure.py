@@ -39,14 +39,15 @@ def seconds(work: Callable[[], object], repeats: int = 1, warm_ups: int = 0) -> 
 
 
 def matmul_rate(device: str, precision: str) -> float:
-    """FLOP/s of a large square matmul: the most that training could reach."""
+    """FLOP/s of a large square matmul at its fastest: the most that training could reach."""
     import torch  # not at the top, where it would count towards every peak
 
-    from runtime.hardware import DTYPES
+    from runtime.hardware import DTYPES, tune_process
 
+    tune_process(device)
     size = 8192 if device == "cuda" else 2048
     x = torch.randn(size, size, device=device, dtype=DTYPES[precision])
-    return 2 * size**3 / seconds(lambda: (x @ x)[0, 0].item(), repeats=15, warm_ups=3)
+    return 2 * size**3 / min(seconds(lambda: (x @ x)[0, 0].item()) for _ in range(100))
 
 
 def describe_machine() -> str:
