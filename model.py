@@ -146,6 +146,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The same, spelled out. It stores the T x S scores, so it is for short contexts."""
     (B, heads, T, H), (_, kv_heads, S, _) = q.shape, k.shape
+    if T > 128:  # a band of queries can skip the keys after it: 5% of a step at context 256
+        bands = zip(q.split(64, 2), range(S - T + 64, S + 64, 64), strict=True)
+        return torch.cat([attend_by_matmuls(b, k[:, :, :n], v[:, :, :n]) for b, n in bands], 2)
     future = q.new_full((T, S), -torch.inf).triu(S - T + 1).repeat(heads // kv_heads, 1)
     q = q.reshape(B * kv_heads, -1, H)  # the heads that share keys, one below the other
     scores = torch.baddbmm(future, q, k.flatten(0, 1).mT, alpha=H**-0.5)

@@ -82,7 +82,7 @@ def test_no_position_sees_a_later_one(ffn, bf16):
     assert not torch.equal(before[:, 40], after[:, 40])
 
 
-@pytest.mark.parametrize(("new", "seen"), [(48, 48), (5, 48), (520, 520)])
+@pytest.mark.parametrize(("new", "seen"), [(48, 48), (5, 48), (256, 256), (150, 301), (520, 520)])
 def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
     torch.manual_seed(0)
     inputs = [torch.randn(2, h, n, 16).bfloat16() for h, n in [(6, new), (2, seen), (2, seen)]]
