@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 from analysis.logs import read_log, series
 from benchmarks.measure import (
@@ -22,10 +24,10 @@ from benchmarks.measure import (
 from configs.flags import parse
 from configs.settings import one_of
 from data.messages import note
-from runtime import hardware
+from model import KVCache, Llama
+from runtime import generation, hardware
 from runtime.checkpoint import Checkpoint
 from runtime.command import command
-from runtime.generation import Sampling, stream
 from runtime.options import read_options, read_run_settings
 from train import train
 
@@ -108,8 +110,18 @@ def decoding_row(generate: Callable[[], int]) -> Row:
 def our_decoding(run: Path, samples: int) -> Row:
     checkpoint = Checkpoint.open(run)
     model = checkpoint.load(read_run_settings(run).device)
-    how = Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0)
-    return decoding_row(lambda: len(list(stream(model, checkpoint.tokenizer, how))))
+    how = generation.Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0)
+    return decoding_row(lambda: len(list(generation.stream(model, checkpoint.tokenizer, how))))
+
+
+def plain_decoding(run: Path) -> Row:
+    """The sampler with `Llama.forward` in place of runtime/decoding.py."""
+
+    def step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
+        return lambda tokens: model(tokens, cache=cache)[:, -1]
+
+    with patch.object(generation, "one_token_step", step):
+        return our_decoding(run, 1)
 
 
 def their_decoding(run: Path) -> Row:
@@ -144,6 +156,7 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
         large = ours("124M, Muon", f"{LARGE} --compile on")
         measure(f"train 124M transformers, {precision} compiled", their_training, large, True)
     measure("decode transformers", their_decoding, run)
+    measure("decode 1 sample, plain forward", plain_decoding, run)
     measure("decode 1 sample", our_decoding, run, 1)
     measure("decode 8 samples", our_decoding, run, 8)
     return rows
