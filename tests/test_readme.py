@@ -1,0 +1,54 @@
+"""The README's commands, in its order, at a tiny size."""
+
+import importlib
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, column, finish, prose, start, torchrun, words
+
+README = (ROOT / "README.md").read_text("utf-8")
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
+    for line in block.splitlines()
+]
+SMALL = words(TINY, "--steps 4 --max-bytes 30000")
+
+
+def test_every_command_runs(capsys):
+    Path("book.txt").write_text(prose(20_000), encoding="utf-8")
+    for program, *rest in COMMANDS:
+        match [program, *rest]:
+            case ["make", "train"]:
+                importlib.import_module("train").main(SMALL)
+            case ["make", target]:
+                subprocess.run(["make", "-n", "-C", ROOT, target], check=True)
+            case ["source", ".venv/bin/activate"]:
+                pass
+            case ["python", script, *flags]:
+                verb = script.removesuffix(".py")
+                starts_runs = verb in ("train", "compare") and "--resume" not in flags
+                small = SMALL * starts_runs + ["--seeds", "2"] * (verb == "compare")
+                importlib.import_module(verb).main(flags + small)
+            case ["torchrun", "--standalone", "--nproc_per_node", _, script, *flags]:
+                finish(start(torchrun(), ROOT / script, flags, SMALL, "--data book.txt --out two"))
+            case _:
+                pytest.fail(f"no way to try: {program} {rest}")
+    assert column("runs/swiglu-1", "step") == column("two", "step") == [1, 2, 3, 4]
+    assert "95% interval" in capsys.readouterr().out
+    assert Path("model.gguf").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
