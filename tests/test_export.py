@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -28,24 +29,36 @@ def llama_cpp(program, prompt, flags):
     return subprocess.run(command, **options).stdout.decode(errors="replace")
 
 
+def greedy_ids(prompt, length):
+    """Read from llama.cpp's saved state, since it can exit before all of its text is printed."""
+    flags = "-no-cnv --temp 0 -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
+    flags += f" --prompt-cache state --prompt-cache-all -n {length + 1}"  # the last is not saved
+    llama_cpp("llama-completion", prompt, flags)
+    state = Path("state").read_bytes()
+    _magic, _version, count = struct.unpack_from("<3I", state)
+    return struct.unpack_from(f"<{count}i", state, 12)
+
+
 def assert_same_ids_and_greedy_text(model, kind, capsys, length=24):
     export.main(words([model], "--out a.gguf --type", kind))
     odd = "  The miller's 1848 café,\n\n\thides 🙂  seven apples"
     ids = llama_cpp("llama-tokenize", odd, "--ids")
-    assert json.loads(ids) == Checkpoint.open(model).tokenizer.encode(odd)
+    tokenizer = Checkpoint.open(model).tokenizer
+    assert json.loads(ids) == tokenizer.encode(odd)
     capsys.readouterr()
     sample.main(
         words([model, "--prompt", "A heron paints"], "--temperature 0 --max-new-tokens", length)
     )
-    flags = f"-no-cnv --temp 0 -n {length} -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
-    theirs = llama_cpp("llama-completion", "A heron paints", flags)
-    assert theirs.rstrip() == capsys.readouterr().out.rstrip()
+    theirs = greedy_ids("A heron paints", length)
+    assert "".join(map(tokenizer.decoder(), theirs)) + "\n" == capsys.readouterr().out
+    assert len(set(theirs[-length:])) > 3, "one token repeated would hide a fault"
 
 
 def save_random(trained, ffn, **changes):
     model = random_model(ffn, **changes)
     # Random weights that make every token depend on the FFN, and never stop or write stray bytes.
     (model.lm_head or model.embed_tokens).weight.data[:258] *= 0.1
+    model.norm.weight.data[::2] *= -1  # or a tied model repeats its last token
     checkpoint.save(Path("saved"), model, Checkpoint.open(trained).tokenizer, {})
     return "saved"
 
