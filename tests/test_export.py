@@ -29,14 +29,14 @@ def llama_cpp(program, prompt, flags):
     return subprocess.run(command, **options).stdout.decode(errors="replace")
 
 
-def greedy_ids(prompt, length):
-    """Read from llama.cpp's saved state, since it can exit before all of its text is printed."""
+def greedy_completion(prompt, length):
+    """llama.cpp's ids, from its saved state, and its text, which it can cut short as it exits."""
     flags = "-no-cnv --temp 0 -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
     flags += f" --prompt-cache state --prompt-cache-all -n {length + 1}"  # the last is not saved
-    llama_cpp("llama-completion", prompt, flags)
+    printed = llama_cpp("llama-completion", prompt, flags).partition("\nmain: saving")[0]
     state = Path("state").read_bytes()
     _magic, _version, count = struct.unpack_from("<3I", state)
-    return struct.unpack_from(f"<{count}i", state, 12)
+    return struct.unpack_from(f"<{count}i", state, 12), printed
 
 
 def assert_same_ids_and_greedy_text(model, kind, capsys, length=24):
@@ -49,8 +49,10 @@ def assert_same_ids_and_greedy_text(model, kind, capsys, length=24):
     sample.main(
         words([model, "--prompt", "A heron paints"], "--temperature 0 --max-new-tokens", length)
     )
-    theirs = greedy_ids("A heron paints", length)
-    assert "".join(map(tokenizer.decoder(), theirs)) + "\n" == capsys.readouterr().out
+    theirs, printed = greedy_completion("A heron paints", length)
+    text = "".join(map(tokenizer.decoder(), theirs))
+    assert text + "\n" == capsys.readouterr().out
+    assert printed[: len(text)] == text[: len(printed)]
     assert len(set(theirs[-length:])) > 3, "one token repeated would hide a fault"
 
 
