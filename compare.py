@@ -17,15 +17,16 @@ from analysis.comparison import Comparison, Result, Variant, fairness_warnings
 from analysis.logs import read_log
 from configs.flags import parse_known
 from configs.settings import TYPES, Settings, flag, suggestion
+from data._layout import CONFIG, PLAN, REPORT, RESULTS
 from data.files import write_whole
 from data.messages import UserError, count, note, progress
-from runtime import summary
-from runtime.checkpoint import read_json
 from runtime.command import command, command_line, short
 from runtime.job import Job
-from runtime.options import OUTPUT, read_options, read_run_settings
-from runtime.record import read_record
-from runtime.run import RUN_FILES, locked, new_folder, prepare_start, saved_step
+from runtime.store.checkpoint import read_json
+from runtime.store.record import read_record
+from runtime.store.run import RUN_FILES, locked, new_folder, prepare_start, saved_step
+from runtime.training import summary
+from runtime.training.options import OUTPUT, read_options, read_run_settings
 from train import Diverged, train
 
 TUNING_SEED = 1_000_000  # added to the first seed, so never among those reported
@@ -122,16 +123,16 @@ def describe_plan(
 
 def claim(out: Path, plan: dict[str, Any], stack: ExitStack) -> None:
     stack.enter_context(locked(out))
-    if (out / "plan.json").exists():
-        for name, before in read_json(out / "plan.json").items():
+    if (out / PLAN).exists():
+        for name, before in read_json(out / PLAN).items():
             if plan.get(name) != before:
                 raise UserError(
                     f"{out} holds another comparison: {name} was {before}, not {plan.get(name)}; "
                     "choose another --out"
                 )
-    elif any((out / name).exists() for name in (*RUN_FILES, "report.md", "results.json")):
+    elif any((out / name).exists() for name in (*RUN_FILES, REPORT, RESULTS)):
         raise UserError(f"{out} already holds a run or a report; choose another --out")
-    write_whole(out / "plan.json", json.dumps(plan, indent=2) + "\n")
+    write_whole(out / PLAN, json.dumps(plan, indent=2) + "\n")
 
 
 def read_result(folder: Path) -> Result:
@@ -145,7 +146,7 @@ def read_result(folder: Path) -> Result:
 
 
 def is_over(folder: Path, settings: Settings) -> bool:
-    started = (folder / "config.toml").exists()
+    started = (folder / CONFIG).exists()
     return started and ("diverged" in read_record(folder) or saved_step(folder) >= settings.steps)
 
 
@@ -153,9 +154,7 @@ def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
     """Train the run in `folder`, or as much of it as is left."""
     settings = replace(settings, out=str(folder))
     bar.set_postfix_str(folder.name, refresh=False)
-    over, resume = job.ask_first(
-        lambda: (is_over(folder, settings), (folder / "config.toml").exists())
-    )
+    over, resume = job.ask_first(lambda: (is_over(folder, settings), (folder / CONFIG).exists()))
     before = bar.n
     if not over:
         with suppress(Diverged):
@@ -237,7 +236,7 @@ def main(argv: list[str]) -> None:
         if flags != Flags(out=flags.out) or any(word.startswith("-") for word in rest):
             raise UserError("runs that exist take no flag but --out")
         comparison, out = group_runs(rest), flags.out or new_folder("report")
-        if any((out / name).exists() for name in ("config.toml", "plan.json")):
+        if any((out / name).exists() for name in (CONFIG, PLAN)):
             raise UserError(f"{out} holds a run or a comparison; choose another --out")
         out.mkdir(parents=True, exist_ok=True)
         report(comparison, [], out)

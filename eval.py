@@ -10,13 +10,15 @@ import tyro
 
 from configs.flags import parse
 from configs.settings import Settings, one_of
+from data._layout import BEST, CONFIG, LAST
 from data.corpus import prepare
 from data.messages import UserError, note, progress
-from runtime import evaluation, hardware
-from runtime.checkpoint import Checkpoint
+from runtime import hardware
 from runtime.command import command
-from runtime.options import read_run_settings
-from runtime.record import check_same_text, read_record
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.record import check_same_text, read_record
+from runtime.training import evaluation
+from runtime.training.options import read_run_settings
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
     device = hardware.choose_device(flags.device)
     opened = Checkpoint.open(flags.model)
     folder = opened.folder.resolve()
-    in_run = folder.name in ("best", "last") and (folder.parent / "config.toml").exists()
+    in_run = folder.name in (BEST, LAST) and (folder.parent / CONFIG).exists()
     if not (in_run or flags.data):
         raise UserError(f"{flags.model} is not in a run, so it has no held-out text; give --data")
     settings = (

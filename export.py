@@ -13,8 +13,8 @@ from data.files import replacing
 from data.messages import UserError, note
 from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
 from model import ModelConfig
-from runtime.checkpoint import Checkpoint
 from runtime.command import command
+from runtime.store.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter

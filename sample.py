@@ -8,11 +8,12 @@ import tyro
 
 from configs.flags import parse
 from configs.settings import one_of
+from data._layout import BEST, LAST, LOG
 from data.messages import UserError, note
 from runtime import hardware
-from runtime.checkpoint import Checkpoint
 from runtime.command import command
 from runtime.generation import Sampling, print_samples
+from runtime.store.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Flags:
 
 
 def newest_run() -> Path:
-    logs = [*Path().glob("*/metrics.jsonl"), *Path("runs").rglob("metrics.jsonl")]
-    saved = [log for log in logs if any(log.with_name(n).is_dir() for n in ("best", "last"))]
+    logs = [*Path().glob(f"*/{LOG}"), *Path("runs").rglob(LOG)]
+    saved = [log for log in logs if any(log.with_name(n).is_dir() for n in (BEST, LAST))]
     if not saved:
         raise UserError("there is no run here or in runs/; train one, or name a model")
     run = max(saved, key=lambda log: log.stat().st_mtime_ns).parent

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from configs.settings import Settings
 from data.messages import UserError, note, progress
-from runtime import evaluation, hardware, summary
-from runtime.checkpoint import Checkpoint
+from runtime import hardware
 from runtime.command import command, command_line, short
 from runtime.generation import Sampling, print_samples
 from runtime.job import Job
-from runtime.metrics import Metrics
-from runtime.optimizer import Optimizer, schedule
-from runtime.options import read_options
-from runtime.run import Run
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.metrics import Metrics
+from runtime.store.run import Run
+from runtime.training import evaluation, summary
+from runtime.training.optimizer import Optimizer, schedule
+from runtime.training.options import read_options
 
 OnStep = Callable[[int, dict[str, float]], object]  # told each step, and anything it logged
 

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from data._layout import LOG
 from data.messages import UserError
 
 Line = dict[str, Any]
 
 
 def read_log(run: Path) -> list[Line]:
-    path = run / "metrics.jsonl"
+    path = run / LOG
     *whole, _cut_off = (path.read_bytes() if path.exists() else b"").split(b"\n")
     try:
         return [json.loads(line) for line in whole if line.strip()]

@@ -9,6 +9,7 @@ from typing import Any
 
 from analysis.comparison import Comparison, Variant
 from analysis.plots import plot_comparison
+from data._layout import PLOT, REPORT, RESULTS
 from data.files import replacing, write_whole
 
 
@@ -91,8 +92,8 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
 def write_report(comparison: Comparison, notes: list[str], out: Path) -> str:
     """Write the three files, and return the report's text."""
     body = text(comparison, notes)
-    write_whole(out / "report.md", f"# Comparison\n\n{body}\n\n![Held-out loss](loss.png)\n")
-    write_whole(out / "results.json", json.dumps(results(comparison, out), indent=2) + "\n")
-    with replacing(out / "loss.png") as partial:
+    write_whole(out / REPORT, f"# Comparison\n\n{body}\n\n![Held-out loss](loss.png)\n")
+    write_whole(out / RESULTS, json.dumps(results(comparison, out), indent=2) + "\n")
+    with replacing(out / PLOT) as partial:
         plot_comparison(comparison, partial)
     return body

@@ -15,9 +15,9 @@ import torch
 
 import train
 from analysis.logs import read_log
-from runtime.checkpoint import Checkpoint
-from runtime.options import read_options
-from runtime.run import saved_step
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.run import saved_step
+from runtime.training.options import read_options
 
 FLAGS = (
     "--max-bytes 100000 --val-bytes 1000 --vocab-size 512 --dim 96 --layers 2 --context 32 "

@@ -40,7 +40,7 @@ def preparing(folder: Path) -> tuple[float, float]:
 def training(folder: Path) -> tuple[float, float]:
     """The time from before importing torch to the end of the first step, and the peak memory."""
     start, ends = time.perf_counter(), []
-    from runtime.options import read_options
+    from runtime.training.options import read_options
     from train import train
 
     settings, _ = read_options(["--data", str(folder), "--steps", "20", "--out", f"{folder}-run"])

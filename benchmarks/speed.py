@@ -26,9 +26,9 @@ from configs.settings import one_of
 from data.messages import note
 from model import KVCache, Llama
 from runtime import generation, hardware
-from runtime.checkpoint import Checkpoint
 from runtime.command import command
-from runtime.options import read_options, read_run_settings
+from runtime.store.checkpoint import Checkpoint
+from runtime.training.options import read_options, read_run_settings
 from train import train
 
 REFERENCE = "--dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 --batch-size 16"

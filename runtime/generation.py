@@ -11,7 +11,7 @@ from torch import Tensor
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
-from runtime.decoding import one_token_step
+from runtime.fast.decoding import one_token_step
 
 
 @dataclass(frozen=True)

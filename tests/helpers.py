@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,6 +27,13 @@ LAUNCH = "-m accelerate.commands.launch"
 needs_hub = pytest.mark.skipif(
     not os.environ.get("NANOGLU_TEST_HUB"), reason="NANOGLU_TEST_HUB=1 downloads a 270 MB model"
 )
+
+
+def copy_project(name):
+    left_out = shutil.ignore_patterns(
+        ".*", "runs", "build", "tests", "*.egg-info", "__pycache__", "*.gguf"
+    )
+    return Path(shutil.copytree(ROOT, name, ignore=left_out)).absolute()
 
 
 def prose(size, seed=0):

@@ -27,8 +27,8 @@ import sample
 import train as train_command
 from data.corpus import DataSettings, prepare
 from model import FFNS
-from runtime import checkpoint
-from runtime.checkpoint import Checkpoint
+from runtime.store import checkpoint
+from runtime.store.checkpoint import Checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 

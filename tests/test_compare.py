@@ -22,7 +22,7 @@ from scipy import stats
 
 import compare
 import train as train_command
-from runtime.metrics import Metrics
+from runtime.store.metrics import Metrics
 
 QUICK = TINY, "--steps 6 --layers 1 --eval-every 3"
 

@@ -27,8 +27,8 @@ from helpers import (
 from configs.settings import Settings
 from data.messages import UserError
 from runtime import hardware
-from runtime.checkpoint import Checkpoint
-from runtime.run import saved_step
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.run import saved_step
 
 TRAIN = ROOT / "train.py"
 EXACT = "--steps 20 --optimizer adamw --val-bytes 60"  # a single held-out window

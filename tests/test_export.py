@@ -16,8 +16,8 @@ from helpers import (
 import export
 import sample
 from model import FFNS
-from runtime import checkpoint
-from runtime.checkpoint import Checkpoint
+from runtime.store import checkpoint
+from runtime.store.checkpoint import Checkpoint
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
 

@@ -14,7 +14,7 @@ from helpers import ROOT, column, resume
 import eval as eval_command
 import sample
 import train
-from runtime.checkpoint import FORMAT_VERSION
+from runtime.store.checkpoint import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)

@@ -23,7 +23,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import sample
 import train as train_command
-from runtime.run import saved_step
+from runtime.store.run import saved_step
 
 # 30 steps make more than one pass over the text.
 FLAGS = "--steps 30 --dropout 0.1 --eval-every 7 --save-every 5"

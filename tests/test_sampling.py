@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sample
 from model import FFNS, KVCache
-from runtime.decoding import one_token_step
+from runtime.fast.decoding import one_token_step
 from runtime.generation import Ending, Sampling, draw, generate
 
 

@@ -9,7 +9,7 @@ import train
 from configs.flags import Start
 from configs.settings import Settings, preset_names, read_config
 from runtime import hardware
-from runtime.options import read_options
+from runtime.training.options import read_options
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train as train_command
 from configs.settings import Settings
-from runtime.checkpoint import Checkpoint
-from runtime.optimizer import Optimizer, orthogonalize, schedule
+from runtime.store.checkpoint import Checkpoint
+from runtime.training.optimizer import Optimizer, orthogonalize, schedule
 
 
 @pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu"])

@@ -5,7 +5,7 @@ from data.messages import count
 from model import ModelConfig
 from runtime import hardware
 from runtime.command import short
-from runtime.run import Run
+from runtime.store.run import Run
 
 
 def describe_model(config: ModelConfig) -> str:

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from data._layout import BEST, LAST
 from data.files import write_whole
 from data.messages import UserError
 from data.sources import is_hub_name
@@ -132,7 +133,7 @@ class Checkpoint:
 
 def locate(name: str) -> Path:
     path = Path(name).expanduser()
-    for folder in path, path / "best", path / "last":
+    for folder in path, path / BEST, path / LAST:
         if (folder / "config.json").is_file():
             return folder
     if path.exists():

@@ -10,19 +10,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from configs.settings import Settings
+from data._layout import BEST, BOARD, CONFIG, LAST, LOCK, LOG, PLOT
 from data.corpus import Corpus, prepare
 from data.files import write_whole
 from data.messages import UserError, count
 from model import Llama, ModelConfig
-from runtime import checkpoint, hardware
-from runtime.checkpoint import WEIGHTS, Checkpoint
+from runtime import hardware
 from runtime.command import command_line, short
 from runtime.job import Job
-from runtime.optimizer import Optimizer
-from runtime.options import check_shape
-from runtime.record import check_same_text, make_record, read_record, write_record
+from runtime.store import checkpoint
+from runtime.store.checkpoint import WEIGHTS, Checkpoint
+from runtime.store.record import check_same_text, make_record, read_record, write_record
+from runtime.training.optimizer import Optimizer
+from runtime.training.options import check_shape
 
-RUN_FILES = ("config.toml", "metrics.jsonl", "best", "last", "tensorboard", "loss.png")
+RUN_FILES = (CONFIG, LOG, BEST, LAST, BOARD, PLOT)
 
 
 def new_folder(stem: str) -> Path:
@@ -40,7 +42,7 @@ def new_folder(stem: str) -> Path:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other trainers out of a folder, and remove it again if nothing was written."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -49,8 +51,8 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        if not any(path.name != ".lock" for path in folder.iterdir()):
-            (folder / ".lock").unlink(missing_ok=True)
+        if not any(path.name != LOCK for path in folder.iterdir()):
+            (folder / LOCK).unlink(missing_ok=True)
             with suppress(OSError):
                 folder.rmdir()
 
@@ -67,7 +69,7 @@ def claim(settings: Settings, resume: bool, stack: ExitStack) -> Path:
 
 
 def saved_step(run: Path) -> int:
-    return checkpoint.read_facts(run / "last" / WEIGHTS)["step"] if (run / "last").exists() else 0
+    return checkpoint.read_facts(run / LAST / WEIGHTS)["step"] if (run / LAST).exists() else 0
 
 
 def prepare_start(
@@ -97,7 +99,7 @@ class Run:
         """Claim the folder until `stack` closes, prepare the text and build or load the model."""
         self.job, self.writes = job, job.rank == 0
         self.folder = job.ask_first(lambda: claim(settings, resume, stack))
-        self.last, self.best = self.folder / "last", self.folder / "best"
+        self.last, self.best = self.folder / LAST, self.folder / BEST
         with job.together():
             self.load(settings, resume)
         start = self.step, self.record, self.micro_batch
@@ -138,7 +140,7 @@ class Run:
                     self.job.accelerator.scaler.load_state_dict(self.facts["scaler"])
             if self.writes:
                 write_record(self.folder, self.record)
-                write_whole(self.folder / "config.toml", self.settings.to_toml())
+                write_whole(self.folder / CONFIG, self.settings.to_toml())
 
     def mark_diverged(self, step: int) -> None:
         self.job.ask_first(lambda: write_record(self.folder, self.record | {"diverged": step}))

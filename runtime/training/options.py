@@ -6,12 +6,13 @@ from typing import Any
 
 from configs.flags import parse_train_flags
 from configs.settings import Settings, flag, read_config
+from data._layout import CONFIG
 from data.messages import UserError
 from data.sources import absolute
 from model import ModelConfig
 from runtime import hardware
-from runtime.checkpoint import Checkpoint
-from runtime.optimizer import default_lr
+from runtime.store.checkpoint import Checkpoint
+from runtime.training.optimizer import default_lr
 
 SHAPE = ("ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
 # What leaves the result alone, or is checked through the text that it leads to.
@@ -65,9 +66,9 @@ def describe_changes(before: Settings, after: Settings, free: set[str]) -> str:
 
 
 def read_run_settings(run: Path) -> Settings:
-    if not (run / "config.toml").is_file():
+    if not (run / CONFIG).is_file():
         raise UserError(f"{run} is not a run: it has no config.toml")
-    return replace(Settings(**read_config(run / "config.toml")), out=str(run))
+    return replace(Settings(**read_config(run / CONFIG)), out=str(run))
 
 
 def resumed(argv: list[str], run: Path) -> Settings:

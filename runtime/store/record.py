@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from configs.settings import Settings
+from data._layout import RECORD
 from data.corpus import Corpus
 from data.files import write_whole
 from data.messages import UserError, count
 from model import ModelConfig
-from runtime.checkpoint import read_json
+from runtime.store.checkpoint import read_json
 
 Record = dict[str, Any]
 
@@ -31,11 +32,11 @@ def texts_of(corpus: Corpus) -> dict[str, Any]:
 
 
 def read_record(run: Path) -> Record:
-    return read_json(run / "run.json")
+    return read_json(run / RECORD)
 
 
 def write_record(run: Path, record: Record) -> None:
-    write_whole(run / "run.json", json.dumps(record, indent=2) + "\n")
+    write_whole(run / RECORD, json.dumps(record, indent=2) + "\n")
 
 
 def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:

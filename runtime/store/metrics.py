@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from analysis.logs import Line, read_log
+from data._layout import BOARD, LOG, PLOT
 from data.files import replacing, write_whole
 from runtime import hardware
-from runtime.run import Run
+from runtime.store.run import Run
 
 REDRAW_EVERY = 60  # seconds
 
@@ -31,10 +32,8 @@ class Metrics:
     def rewind(self) -> None:
         """Drop what a killed run logged beyond its checkpoint, so that no step stands twice."""
         self.lines = [line for line in read_log(self.folder) if line["step"] <= self.step]
-        write_whole(
-            self.folder / "metrics.jsonl", "".join(json.dumps(x) + "\n" for x in self.lines)
-        )
-        board = self.folder / "tensorboard"
+        write_whole(self.folder / LOG, "".join(json.dumps(x) + "\n" for x in self.lines))
+        board = self.folder / BOARD
         board.mkdir(exist_ok=True)
         for old in board.glob("events.out.tfevents.*"):
             old.unlink()
@@ -61,7 +60,7 @@ class Metrics:
         line |= {"tokens_per_s": round(speed, 1), "elapsed_s": round(self.elapsed, 3)}
         if self.mfu_per_speed:
             line["mfu"] = round(speed * self.mfu_per_speed, 4)
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.folder / LOG).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         self.lines.append(line)
         self.write_events([line])
@@ -87,6 +86,6 @@ class Metrics:
         from analysis.plots import plot_run
 
         if self.lines:
-            with replacing(self.folder / "loss.png") as partial:
+            with replacing(self.folder / PLOT) as partial:
                 plot_run(self.lines, self.folder.resolve().name, partial)
         self.drawn = time.perf_counter()

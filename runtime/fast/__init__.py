@@ -1,0 +1,1 @@
+"""Faster ways to compute what model.py defines. Each steps aside where it would not."""

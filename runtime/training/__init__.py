@@ -1,0 +1,1 @@
+"""The parts around the training loop: its settings, optimizer, evaluation and summary."""
