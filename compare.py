@@ -13,15 +13,16 @@ from typing import Annotated, Any
 import tyro
 from tqdm import tqdm
 
-from analysis.comparison import Comparison, Result, Variant, fairness_warnings
+from analysis.comparison import Comparison, Result, Variant, _differing, fairness_warnings
 from analysis.logs import read_log
 from configs.flags import parse_known
 from configs.settings import TYPES, Settings, flag, suggestion
-from data._layout import CONFIG, PLAN, REPORT, RESULTS
+from data._layout import CODE, CONFIG, PLAN, REPORT, RESULTS
 from data.files import write_whole
 from data.messages import UserError, count, note, progress
 from runtime.command import command, command_line, short
 from runtime.job import Job
+from runtime.store._code import STOCK, version_of
 from runtime.store.checkpoint import read_json
 from runtime.store.record import read_record
 from runtime.store.run import RUN_FILES, locked, new_folder, prepare_start, saved_step
@@ -105,6 +106,8 @@ def describe_plan(
 ) -> dict[str, Any]:
     """Check that every variant can run, and gather all that decides the results."""
     plan: dict[str, Any] = {"--lrs": lrs, "the list of variants": list(variants)}
+    if version_of() != STOCK:
+        plan[CODE] = version_of()
     sizes, passes, notes = [], 0.0, []
     for name, settings in variants.items():
         _, corpus, config = prepare_start(settings, settings.init_from, processes)
@@ -124,10 +127,12 @@ def describe_plan(
 def claim(out: Path, plan: dict[str, Any], stack: ExitStack) -> None:
     stack.enter_context(locked(out))
     if (out / PLAN).exists():
-        for name, before in read_json(out / PLAN).items():
-            if plan.get(name) != before:
+        stored = read_json(out / PLAN)
+        for name in dict.fromkeys([CODE, *stored, *plan]):
+            before, now = (p.get(name, STOCK if name == CODE else "unset") for p in (stored, plan))
+            if now != before:
                 raise UserError(
-                    f"{out} holds another comparison: {name} was {before}, not {plan.get(name)}; "
+                    f"{out} holds another comparison: {name} was {before}, not {now}; "
                     "choose another --out"
                 )
     elif any((out / name).exists() for name in (*RUN_FILES, REPORT, RESULTS)):
@@ -141,8 +146,12 @@ def read_result(folder: Path) -> Result:
         raise UserError(
             f"{folder} has not finished: {command_line('train', '--resume', short(folder))}"
         )
-    values = {name: value for name, value in asdict(settings).items() if name != "out"}
-    return Result(folder, values, read_record(folder), read_log(folder))
+    record = read_record(folder)
+    values = {CODE: record.get("code", STOCK)} | asdict(settings)
+    for name, value in record.get("added_settings", {}).items():  # model.py may have lost them
+        values[name] = tuple(value) if isinstance(value, list) else value
+    del values["out"]
+    return Result(folder, values, record, read_log(folder))
 
 
 def is_over(folder: Path, settings: Settings) -> bool:
@@ -156,6 +165,8 @@ def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
     bar.set_postfix_str(folder.name, refresh=False)
     over, resume = job.ask_first(lambda: (is_over(folder, settings), (folder / CONFIG).exists()))
     before = bar.n
+    if resume and job.ask_first(lambda: read_record(folder)).get("code", STOCK) != version_of():
+        raise UserError(f"{folder} was trained by another model.py; remove it")
     if not over:
         with suppress(Diverged):
             train(settings, resume, on_step=lambda step, figures: bar.update())
@@ -176,7 +187,7 @@ def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
 def folder_names(names: list[str]) -> dict[str, str]:
     plain = [re.sub(r"[^\w.=-]+", "_", name)[:80] for name in names]
     clash = len({name.casefold() for name in plain}) < len(plain)
-    return {name: f"{i}-" * clash + plain[i] for i, name in enumerate(names)}
+    return {name: f"{i}-{plain[i]}" if clash else plain[i] for i, name in enumerate(names)}
 
 
 def train_variants(
@@ -194,7 +205,7 @@ def train_variants(
                 losses[lr] = result.final("val_loss") or math.inf
             best = min(losses, key=losses.__getitem__)
             variants[name] = replace(settings, lr=best)
-            edge = ", at an end of the list" * (best in (min(losses), max(losses)))
+            edge = ", at an end of the list" if best in (min(losses), max(losses)) else ""
             notes.append(f"The best rate for {name} was {best:g}{edge}.")
         for number in range(flags.seeds):  # seed by seed, so a busy machine slows all alike
             for name, settings in variants.items():
@@ -209,12 +220,11 @@ def group_runs(folders: list[str]) -> Comparison:
     results = [read_result(Path(folder)) for folder in folders]
     if len({result.folder.resolve() for result in results}) < max(2, len(results)):
         raise UserError("name two runs or more, each of them once")
-    names = [n for n in results[0].settings if n not in NEUTRAL | {"seed"}]
-    names = [n for n in names if len({result.settings[n] for result in results}) > 1]
+    names = [name for name in _differing(results) if name not in NEUTRAL | {"seed"}]
     groups: dict[str, dict[int, Result]] = {}
     for result in results:
         values = {n: " ".join(v) if isinstance(v, tuple) else v for n, v in result.settings.items()}
-        name = " ".join(values[n] if n == "ffn" else f"{n}={values[n]}" for n in names)
+        name = " ".join(values[n] if n == "ffn" else f"{n}={values.get(n)}" for n in names)
         seed = result.settings["seed"]
         if not name or seed in groups.get(name, ()):  # the settings do not tell it apart
             name = str(result.folder)

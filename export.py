@@ -12,15 +12,16 @@ from configs.flags import parse
 from data.files import replacing
 from data.messages import UserError, note
 from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
-from model import ModelConfig
+from model import FFNS, ModelConfig
 from runtime.command import command
-from runtime.store.checkpoint import Checkpoint
+from runtime.store.checkpoint import EDITED, Checkpoint
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
 # An architecture in llama.cpp fixes its FFN, and loads the weights of any other without complaint.
 ARCHITECTURES = {"swiglu": "llama", "geglu": "gemma", "relu2": "arcee"}
+_COMPUTED = {"llama": (True, "silu"), "gemma": (True, "gelu"), "arcee": (False, "relu2")}
 TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 
 
@@ -37,10 +38,13 @@ class Flags:
 
 
 def architecture_of(config: ModelConfig) -> str:
-    if config.ffn not in ARCHITECTURES:
+    if (
+        config.ffn not in ARCHITECTURES
+        or FFNS[config.ffn][1:] != _COMPUTED[ARCHITECTURES[config.ffn]]
+    ):
         raise UserError(
-            f"llama.cpp has no architecture that computes {config.ffn}; only "
-            f"{', '.join(ARCHITECTURES)} can be exported"
+            f"llama.cpp has no architecture that computes this {config.ffn}; only "
+            f"the stock {', '.join(ARCHITECTURES)} can be exported"
         )
     if config.ffn == "geglu" and not config.tie_embeddings:
         raise UserError("llama.cpp computes geglu only with tied embeddings")
@@ -131,6 +135,8 @@ def main(argv: list[str]) -> None:
     import gguf
 
     checkpoint = Checkpoint.open(flags.model)
+    if checkpoint.stored["model_type"] == EDITED:
+        raise UserError(f"{flags.model} is from an edited model.py, which llama.cpp cannot compute")
     config, architecture = checkpoint.config, architecture_of(checkpoint.config)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(flags.out.stem)

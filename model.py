@@ -1,11 +1,16 @@
-"""A LLaMA-style decoder: RMSNorm, RoPE, grouped-query attention and a switchable FFN.
+"""A LLaMA-style language model: given some tokens, it scores every candidate for the next one.
 
-This file imports only torch, so it can be copied out alone. Shapes are written with
-B = batch, T = new positions, S = all positions so far, D = dim and H = head_dim.
+This file is the model's one definition. Every command trains, counts, saves and runs whatever
+stands here (docs/changing-the-model.md). It needs only torch, so it can be copied out alone.
+
+Shapes: B = batch, T = new positions, S = all positions so far, D = dim, H = head_dim,
+W = the FFN's width and V = vocab_size.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,19 +20,20 @@ from torch import Tensor, nn
 
 
 class Variant(NamedTuple):
-    activation: Callable[[Tensor], Tensor]
+    activation: Any  # a function, or an nn.Module or its class, of which each layer gets its own
     gated: bool  # down(act(gate(x)) * up(x)) if so, else down(act(up(x)))
-    hidden_act: str  # what transformers calls the activation
+    hidden_act: str = ""  # what transformers calls the activation, if it has it
 
 
-FFNS = {
-    "swiglu": Variant(F.silu, True, "silu"),
-    "geglu": Variant(F.gelu, True, "gelu"),
+# What --ffn chooses from. A row may also be a module's class, which then replaces FeedForward.
+FFNS: dict[str, Any] = {
+    "swiglu": Variant(F.silu, True, "silu"),  # silu(z) = z * sigmoid(z); LLaMA's choice
+    "geglu": Variant(F.gelu, True, "gelu"),  # Gemma's
     "reglu": Variant(F.relu, True, "relu"),
     "glu": Variant(torch.sigmoid, True, "sigmoid"),
-    "bilinear": Variant(lambda z: z, True, "linear"),
-    "gelu": Variant(F.gelu, False, "gelu"),
-    "relu": Variant(F.relu, False, "relu"),
+    "bilinear": Variant(lambda z: z, True, "linear"),  # the product alone makes it nonlinear
+    "gelu": Variant(F.gelu, False, "gelu"),  # GPT-2's
+    "relu": Variant(F.relu, False, "relu"),  # the first transformer's
     "swish": Variant(F.silu, False, "silu"),
     "relu2": Variant(lambda z: F.relu(z) ** 2, False, "relu2"),
 }
@@ -36,9 +42,13 @@ FFNS = {
 def ffn_width(
     dim: int, gated: bool, multiplier: float = 1.0, multiple_of: int | None = None
 ) -> int:
-    """4d for a plain FFN's two matrices and 8d/3 for a gated one's three: 8d² parameters each."""
+    """The 8/3 rule, which keeps a comparison of FFNs from being one of sizes.
+
+    A plain FFN has two D x 4D matrices, so 8D² parameters. A gate adds a third matrix, and at a
+    width of 8D/3 the three hold the same 8D².
+    """
     if multiple_of is None:
-        # The largest power of two up to dim / 32 keeps the variants within 1% of each other.
+        # Round sizes multiply faster. One of at most dim / 32 keeps the variants within 1%.
         multiple_of = 2 ** max(0, dim.bit_length() - 6)
     width = int(multiplier * (8 * dim // 3 if gated else 4 * dim))
     return -(-width // multiple_of) * multiple_of
@@ -47,43 +57,98 @@ def ffn_width(
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
-    dim: int
+    dim: int  # of the vector that stands for a position, from the embedding to the output
     layers: int
     heads: int
-    kv_heads: int
-    context: int
+    kv_heads: int  # as many as heads is classic attention; fewer is grouped-query attention
+    context: int  # the most positions that the model sees at once
     ffn: str = "swiglu"
-    ffn_dim: int | None = None
+    ffn_dim: int | None = None  # without it, by the 8/3 rule
     dropout: float = 0.0
     tie_embeddings: bool = True
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
+    # A field added here, with a default, is also a flag, a TOML key and a target of --vary.
 
     @property
     def head_dim(self) -> int:
         return self.dim // self.heads
 
     @property
+    def gated(self) -> bool:
+        return getattr(FFNS[self.ffn], "gated", True)
+
+    @property
     def width(self) -> int:
-        """The FFN's hidden width."""
-        return self.ffn_dim or ffn_width(self.dim, FFNS[self.ffn].gated)
+        return self.ffn_dim or ffn_width(self.dim, self.gated)
 
     @property
     def parameters(self) -> int:
-        attention = 2 * self.dim * (self.heads + self.kv_heads) * self.head_dim
-        ffn = (3 if FFNS[self.ffn].gated else 2) * self.dim * self.width
-        embeddings = (1 if self.tie_embeddings else 2) * self.vocab_size * self.dim
-        return self.layers * (attention + ffn + 2 * self.dim) + embeddings + self.dim
+        # On the meta device tensors have shapes but no memory, so any size can be counted.
+        with suppress(RuntimeError), torch.device("meta"):  # unless a constructor needs values
+            return sum(p.numel() for p in Llama(self, seed=None).parameters())
+        return sum(p.numel() for p in Llama(self, seed=None).parameters())
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward: 6 for each multiplied weight, plus attention over the context."""
+        """A weight costs 2 forward and 4 backward. The second term is attention's own."""
         only_looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
         return 6 * (self.parameters - only_looked_up) + 12 * self.layers * self.dim * self.context
 
 
+class Linear(nn.Module):
+    """nn.Linear without a bias. Several outputs, as in Linear(D, a=3, b=5), share one matmul."""
+
+    def __init__(self, inputs: int, **outputs: int):
+        super().__init__()
+        self.parts = outputs  # Muon treats each part as a matrix of its own
+        self.weight = nn.Parameter(torch.empty(sum(outputs.values()), inputs))  # see initialize
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)  # x @ weight.T
+
+
+class RMSNorm(nn.Module):
+    """Scale each position's vector to a root mean square of 1, then by a learned gain.
+
+    So a layer gets inputs of one size, however large the sum of the layers before it has grown.
+    LayerNorm also subtracts the mean and adds a bias, which models turn out not to need.
+    """
+
+    def __init__(self, config: ModelConfig):
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = nn.Parameter(torch.ones(config.dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)  # x / sqrt(mean(x²) + eps) * w
+
+
+def rope_table(config: ModelConfig) -> Tensor:
+    """Rotary position embedding (RoPE): the cosines and signed sines, (2, context, 1, H).
+
+    Nothing is added to a token to mark its place. Its query and key are rotated instead, by
+    angles that grow with the position, so that their dot product sees only how far apart they are.
+    """
+    # A head is H/2 pairs of numbers. The first pair turns one radian a position, which tells
+    # neighbours apart; the last turns about 1 / rope_theta, which tells near from far.
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
+    angles = torch.arange(config.context)[:, None, None] * config.rope_theta**-exponents
+    cos, sin = angles.cos(), angles.sin()  # (context, 1, H/2); the 1 spreads over the heads
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).float()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (a, b) = (x[i], x[i + H/2]) into (a cos - b sin, b cos + a sin)."""
+    a, b = x.chunk(2, -1)
+    return torch.addcmul(x * cos, torch.cat([b, a], -1), sin)  # x * cos + (b, a) * sin
+
+
 class KVCache:
-    """Every layer's keys and values for the positions seen so far, allocated once."""
+    """The keys and values of the positions so far, which later tokens never change.
+
+    With them kept, generating a token takes one position's work and not the whole text's.
+    """
 
     def __init__(self, config: ModelConfig, batch: int, capacity: int, device: torch.device):
         shape = (2, batch, config.kv_heads, capacity, config.head_dim)
@@ -91,71 +156,26 @@ class KVCache:
         self.length = 0
 
 
-class Linear(nn.Module):
-    """One or more bias-free projections of the same input, stacked to run as one matmul."""
-
-    def __init__(self, inputs: int, **outputs: int):
-        super().__init__()
-        self.parts = outputs
-        self.weight = nn.Parameter(torch.empty(sum(outputs.values()), inputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, config: ModelConfig):
-        super().__init__()
-        self.eps = config.norm_eps
-        self.weight = nn.Parameter(torch.ones(config.dim))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
-
-
-def rope_table(config: ModelConfig) -> Tensor:
-    """The cosine and signed sine of each position's angles: (2, context, 1, H)."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
-    angles = torch.arange(config.context)[:, None, None] * config.rope_theta**-exponents
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).float()
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (x[i], x[i + H/2]) by its angle."""
-    first, second = x.chunk(2, -1)
-    return torch.addcmul(x * cos, torch.cat([second, first], -1), sin)
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention of q (B, heads, T, H), the last T positions, on k, v (B, kv_heads, S, H)."""
+    """softmax(q @ k.T / sqrt(H)) @ v, in which no position sees a later one.
+
+    q is (B, heads, T, H), as is the result. k and v are (B, kv_heads, S, H).
+    """
     T, S = q.shape[2], k.shape[2]
-    if q.is_cpu and q.dtype == torch.bfloat16:
-        # torch's fused CPU kernel has a bf16 backward pass over four times as slow as its fp32 one.
-        if S <= 512:
-            return attend_by_matmuls(q, k, v)
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float()).bfloat16()
-    if q.is_cuda and q.dtype != torch.bfloat16:  # grouped heads would take CUDA's slowest kernel
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    # is_causal lines the first query up with the first key, which is wrong after a cache.
+    # is_causal lines the first query up with the first key. After a cache the queries are the
+    # last T of S positions and need a mask of their own, unless there is just one, which sees all.
     mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T) if 1 < T < S else None
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=T == S, enable_gqa=True)
 
 
-def attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The same, spelled out. It stores the T x S scores, so it is for short contexts."""
-    (B, heads, T, H), (_, kv_heads, S, _) = q.shape, k.shape
-    if T > 128:  # a band of queries can skip the keys after it: 5% of a step at context 256
-        bands = zip(q.split(64, 2), range(S - T + 64, S + 64, 64), strict=True)
-        return torch.cat([attend_by_matmuls(b, k[:, :, :n], v[:, :, :n]) for b, n in bands], 2)
-    future = q.new_full((T, S), -torch.inf).triu(S - T + 1).repeat(heads // kv_heads, 1)
-    q = q.reshape(B * kv_heads, -1, H)  # the heads that share keys, one below the other
-    scores = torch.baddbmm(future, q, k.flatten(0, 1).mT, alpha=H**-0.5)
-    return (scores.softmax(-1) @ v.flatten(0, 1)).view(B, heads, T, H)
-
-
 class Attention(nn.Module):
+    """The only place where positions exchange anything.
+
+    A position's query is matched with the keys up to it, and takes a weighted mean of their values.
+    In grouped-query attention (GQA) several query heads share one head of keys and values, which
+    shrinks the KVCache by heads / kv_heads and costs little loss.
+    """
+
     def __init__(self, config: ModelConfig):
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
@@ -165,75 +185,61 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
         B, T, D = x.shape
-        qkv = self.qkv_proj(x).view(B, T, -1, self.head_dim)
+        qkv = self.qkv_proj(x).view(B, T, -1, self.head_dim)  # (B, T, heads + 2 kv_heads, H)
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 2)
-        q, k = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype)).split([self.heads, self.kv_heads], 2)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if past is not None:
+        qk = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype))  # values carry no position
+        q, k = qk.split([self.heads, self.kv_heads], 2)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, its heads, T, H)
+        if past is not None:  # this layer's cache, (2, B, kv_heads, S, H), with room at its end
             past[0, :, :, -T:], past[1, :, :, -T:] = k, v
             k, v = past
-        return self.o_proj(attend(q, k, v).transpose(1, 2).reshape(B, T, D))
+        y = attend(q, k, v).transpose(1, 2).reshape(B, T, D)  # the heads side by side again
+        return self.o_proj(y)
 
 
 class FeedForward(nn.Module):
+    """Works on each position alone, and holds most of a block's parameters.
+
+    A plain hidden unit is a fixed curve of one projection of x. A gated one is the product of two:
+    act(gate) decides, for this input, how much of `up` passes.
+    """
+
     def __init__(self, config: ModelConfig):
         super().__init__()
-        self.activation, self.gated, _ = FFNS[config.ffn]
+        activation, self.gated, _ = FFNS[config.ffn]
+        self.activation: Callable[[Tensor], Tensor] = (
+            activation() if isinstance(activation, type) else copy.deepcopy(activation)
+        )
         names = ["gate_proj", "up_proj"] if self.gated else ["up_proj"]
         self.gate_up_proj = Linear(config.dim, **dict.fromkeys(names, config.width))
         self.down_proj = Linear(config.width, down_proj=config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.gate_up_proj(x)
+        hidden = self.gate_up_proj(x)  # (B, T, 2W) if gated, else (B, T, W)
         if self.gated:
             gate, up = hidden.chunk(2, -1)
-            return self.down_proj(self.activation(gate) * up)
+            return self.down_proj(self.activation(gate) * up)  # (B, T, D)
         return self.down_proj(self.activation(hidden))
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
+        row = FFNS[config.ffn]
         self.input_layernorm = RMSNorm(config)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config)
-        self.mlp = FeedForward(config)
+        self.mlp = FeedForward(config) if isinstance(row, Variant) else row(config)
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
+        # Each half reads a normalised copy of x and adds its result to x. The sum itself, the
+        # residual stream, is never normalised, so gradients reach the first layer undiminished.
         x = x + self.drop(self.self_attn(self.input_layernorm(x), cos, sin, past))
         return x + self.drop(self.mlp(self.post_attention_layernorm(x)))
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
-
-
-class OutputLoss(torch.autograd.Function):
-    """cross_entropy(x @ weight.T, targets) with its gradients, in fewer passes over the logits.
-
-    That takes a fifth off a small model's step on a CPU. torch.compile does the like by itself.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        x_grads, weight_grad, chances = [], torch.zeros_like(weight), []
-        for rows, wanted in zip(x.split(512), targets.split(512), strict=True):
-            p = F.linear(rows, weight).softmax(-1, dtype=torch.float32)
-            right = torch.arange(len(wanted)), wanted
-            chances.append(p[right])
-            p[right] -= 1  # now the loss's gradient with respect to the logits
-            p = p.to(
-                torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else p.dtype
-            )
-            x_grads.append(p @ weight)
-            weight_grad += p.T @ rows
-        ctx.save_for_backward(torch.cat(x_grads).to(x.dtype), weight_grad)
-        return -torch.cat(chances).clamp(min=1e-37).log().mean()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * (grad / len(x_grad)), weight_grad * (grad / len(x_grad)), None
 
 
 class Llama(nn.Module):
@@ -243,13 +249,14 @@ class Llama(nn.Module):
         """With `seed=None` the matrices are left unset, for a checkpoint to fill."""
         super().__init__()
         self.config = config
-        self.embed_tokens = Linear(config.dim, embed_tokens=config.vocab_size)
+        self.embed_tokens = Linear(config.dim, embed_tokens=config.vocab_size)  # (V, D)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config)
+        # Tied, the embedding also scores the output, which saves much of a small model's size.
         self.lm_head = (
             None if config.tie_embeddings else Linear(config.dim, lm_head=config.vocab_size)
         )
-        self.register_buffer("rope", rope_table(config), persistent=False)
+        self.register_buffer("rope", rope_table(config), persistent=False)  # so it is not saved
         if seed is not None:
             self.initialize(seed)
 
@@ -264,45 +271,73 @@ class Llama(nn.Module):
         cache: KVCache | None = None,
         last_only: bool = False,
     ) -> Tensor:
-        """The logits (B, T, vocabulary) for tokens (B, T) or, given targets, the mean loss."""
+        """The logits (B, T, V) for tokens (B, T) or, given the tokens that follow, the loss."""
         start = cache.length if cache else 0
         end = start + tokens.shape[1]
-        cos, sin = self.rope[:, start:end]
-        x = F.embedding(tokens, self.embed_tokens.weight)
+        cos, sin = self.rope[:, start:end]  # (T, 1, H) each
+        x = F.embedding(tokens, self.embed_tokens.weight)  # each token's row: (B, T, D)
         for i, layer in enumerate(self.layers):
             x = layer(x, cos, sin, cache.layers[i][:, :, :, :end] if cache else None)
         if cache:
             cache.length = end
-        x = self.norm(x[:, -1:] if last_only else x)
+        logits = self.head(self.norm(x[:, -1:] if last_only else x))
         if targets is None:
-            return self.head(x)
-        x, targets = x.flatten(0, 1), targets.flatten()
-        if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
-            return OutputLoss.apply(x, self.head.weight, targets)
-        return F.cross_entropy(self.head(x).float(), targets)
-
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Views of the parameters, stacked ones apart, under their names in transformers."""
-        for path, module in self.named_modules(prefix="model"):
-            if isinstance(module, RMSNorm):
-                yield f"{path}.weight", module.weight.detach()
-            elif isinstance(module, Linear):
-                parent = "" if module is self.lm_head else path[: path.rindex(".") + 1]
-                views = module.weight.detach().split(list(module.parts.values()))
-                for part, view in zip(module.parts, views, strict=True):
-                    yield f"{parent}{part}.weight", view
+            return logits
+        # The mean of -log p(target), in nats and in fp32. A target of -100 is left out.
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
     @torch.no_grad()
-    def initialize(self, seed: int) -> None:
-        """Draw each matrix from (seed, its name), so models with other FFNs share the rest.
+    def generate(self, tokens: Tensor, max_new_tokens: int, temperature: float = 1.0) -> Tensor:
+        """Extend tokens (B, T), one draw at a time. sample.py adds the cache, top-k and top-p."""
+        for _ in range(max_new_tokens):
+            logits = self(tokens[:, -self.config.context :])[:, -1]  # (B, V)
+            chances = (logits / max(temperature, 1e-6)).softmax(-1)  # colder is more predictable
+            tokens = torch.cat([tokens, torch.multinomial(chances, 1)], 1)
+        return tokens
 
-        A plain FFN also starts with a gated one's gate, which makes their difference less noisy.
-        """
-        for name, weight in self.named_parameters():
-            digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(digest[:4]))
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
-                weight.zero_()  # every block starts as the identity
-            elif weight.ndim == 2:
-                std = weight.shape[1] ** -0.5 if "_proj" in name else 0.02
-                weight.copy_(std * torch.randn(weight.shape, generator=generator))
+    def initialize(self, seed: int) -> None:
+        """Draw every `Linear`. Other parameters keep what their constructors gave them."""
+        for name, module in self.named_modules():
+            if isinstance(module, Linear):
+                _draw(module.weight, f"{name}.weight", seed)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """What a checkpoint holds: views of each parameter and buffer, named as in transformers."""
+        state = self.state_dict()
+        for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
+            views = {name: tensor.detach()} if name in state else {}
+            if name.endswith((".qkv_proj.weight", ".gate_up_proj.weight")):  # it keeps these apart
+                parent, stacked, _ = name.rsplit(".", 2)
+                parts = getattr(self.get_submodule(f"{parent}.{stacked}"), "parts", {})
+                names = [f"{parent}.{part}.weight" for part in parts]
+                if names and not state.keys() & names:
+                    views = dict(zip(names, views[name].split([*parts.values()]), strict=True))
+            for key, view in views.items():
+                yield key if key.startswith("lm_head.") else f"model.{key}", view
+
+
+@torch.no_grad()
+def _draw(weight: Tensor, name: str, seed: int) -> None:
+    """Fill a weight from (seed, its name), so that models with other FFNs share all the rest.
+
+    A plain FFN even starts with a gated one's gate, which makes their difference less noisy.
+    """
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    generator = torch.Generator().manual_seed(int.from_bytes(digest[:4]))
+    if name.endswith((".o_proj.weight", ".down_proj.weight")):
+        weight.zero_()  # every block starts as the identity
+    else:
+        # 1 / sqrt(inputs) keeps outputs as large as inputs. Small embeddings make the first guess
+        # uniform, so the first loss is about log(V).
+        small = weight.ndim < 2 or name.startswith(("embed_tokens.", "lm_head."))
+        std = 0.02 if small else weight.shape[1] ** -0.5
+        weight.copy_(std * torch.randn(weight.shape, generator=generator))
+
+
+def __getattr__(name: str) -> Any:
+    """Two of the trainer's fast paths can be imported from here as well."""
+    if name not in ("OutputLoss", "attend_by_matmuls"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from runtime.fast import _kernels
+
+    return getattr(_kernels, name)

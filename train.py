@@ -1,6 +1,6 @@
-"""Train a model. `Trainer.step` is one update, and `Trainer.fit` is the loop around it."""
+"""Train a model. `train` tells the whole story, `Trainer.fit` is its loop and `Trainer.step` one
+update. docs/how-it-works.md walks through them."""
 
-import errno
 import math
 import random
 from collections.abc import Callable
@@ -11,40 +11,99 @@ from torch import Tensor
 
 from configs.settings import Settings
 from data.messages import UserError, note, progress
+from model import Llama
 from runtime import hardware
 from runtime.command import command, command_line, short
+from runtime.fast import _shortcuts
 from runtime.generation import Sampling, print_samples
 from runtime.job import Job
+from runtime.store._code import build
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.metrics import Metrics
 from runtime.store.run import Run
 from runtime.training import evaluation, summary
+from runtime.training._endings import Stopped, explained
 from runtime.training.optimizer import Optimizer, schedule
 from runtime.training.options import read_options
 
 OnStep = Callable[[int, dict[str, float]], object]  # told each step, and anything it logged
 
 
-class Diverged(UserError):
-    """The loss is no longer finite."""
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal ended the run, which can be resumed."""
+def train(
+    settings: Settings,
+    resume: bool = False,
+    on_step: OnStep | None = None,
+    model_class: type[Llama] = Llama,
+) -> Run:
+    """Train with settings from `read_options` or `resolve`. `on_step` replaces the display."""
+    hardware.tune_process(settings.device)
+    job = Job(settings.device, settings.precision)  # this process, and any others of its launch
+    with ExitStack() as stack:
+        # 1. The text. The run claims a folder, trains a tokenizer and turns the text into ids.
+        run = Run(settings, resume, job, stack)
+        stack.enter_context(explained(run, quietly=bool(on_step)))
+        # 2. The model: the one that is resumed or fine-tuned, or else Llama(config, seed).
+        run.model = run.restore(model_class) or build(model_class, run.config, settings.seed)
+        # 3. The optimizer.
+        trainer = Trainer(run)
+        # 4. The loop, and 5. its checkpoints. Ctrl-C waits for the step's end, and saves.
+        with job.deferring_signals():
+            trainer.fit(on_step or display(trainer, stack))
+    return run
 
 
 class Trainer:
     def __init__(self, run: Run):
         self.run, self.settings, self.job = run, run.settings, run.job
-        self.accelerator = run.job.accelerator
+        self.accelerator, compiled = run.job.accelerator, run.settings.compile == "on"
+        # Muon for the blocks' matrices and AdamW for the rest, found by looking at the model.
         self.optimizer = Optimizer(run.model.to(run.job.device), run.settings)
+        run.begin(self.optimizer)  # a resumed run gets its momentum back
+        # The same forward pass, with quicker kernels for its attention and its loss.
+        self.shortcuts = _shortcuts.for_training(run.model, self.settings.precision, compiled)
         # accelerate adds autocast, fp16 loss scaling and, for several processes, DDP.
-        self.model, self.scaled_optimizer = self.accelerator.prepare(run.model, self.optimizer)
+        self.model = self.accelerator.prepare_model(run.model)
+        self.scaled_optimizer = self.accelerator.prepare_optimizer(self.optimizer, False)
         self.forward = self.model
-        if self.settings.compile == "on":  # evaluation calls run.model, which stays eager
+        if compiled:  # evaluation calls run.model, which stays eager
             torch.compiler.reset()  # earlier runs in this process must not use up its cache
             self.forward = torch.compile(self.model, dynamic=False)
-        run.begin(self.optimizer)
+
+    def fit(self, on_step: OnStep) -> None:
+        run, settings, job = self.run, self.settings, self.job
+        assert settings.lr is not None
+        metrics = Metrics(run)
+        for step in range(run.step + 1, settings.steps + 1):
+            lr = settings.lr * schedule(step, settings)  # up, level, then down
+            loss, norm = self.step(step, lr)
+
+            final, stopping = step == settings.steps, job.should_stop()
+            evaluating = final or step % settings.eval_every == 0
+            logging = evaluating or step % settings.log_every == 0
+            saving = final or stopping or step % settings.save_every == 0
+            scores, line = {}, {}
+            if logging or saving:  # reading the loss waits for the device, so other steps do not
+                train_loss = job.sum(loss.item()) / job.size
+                self.check_finite(train_loss, step)
+            with metrics.paused():  # the logged speed is that of training alone
+                scores = self.evaluate() if evaluating else {}
+                if evaluating or saving:  # this very update may have ruined the weights
+                    self.check_finite(scores["val_loss"] if scores else self.probe(), step)
+            if logging and run.writes:
+                line = metrics.log(
+                    step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores
+                )
+            with metrics.paused():
+                if evaluating:
+                    run.save_if_best(step, scores)  # best/, to sample from
+                if saving:
+                    run.save_last(step, self.optimizer, metrics.elapsed)  # last/, to resume from
+            on_step(step, line)
+            if stopping:
+                break
+        metrics.draw()
+        if job.should_stop():
+            raise Stopped
 
     def step(self, step: int, lr: float) -> tuple[Tensor, Tensor]:
         """Update the weights. The loss and gradient norm stay on the device, so nothing waits."""
@@ -55,17 +114,17 @@ class Trainer:
         starts = range(first, first + share, size)
         total = torch.zeros((), device=job.device)
         for start in starts:
-            rows = range(start, start + size)
-            batch = torch.from_numpy(
-                self.run.corpus.train.batch(settings.seed, rows, settings.context)
+            ids = self.run.corpus.train.batch(
+                settings.seed, range(start, start + size), settings.context
             )
-            if job.device.type == "cuda":
-                batch = batch.pin_memory().to(job.device, non_blocking=True)
-            batch = batch.to(job.device)  # (size, context + 1)
-            if settings.dropout:  # so does the dropout, which leaves no random state to save
-                torch.manual_seed(random.Random(f"dropout {settings.seed} {start}").getrandbits(32))
+            batch = job.to_device(ids)  # (size, context + 1)
+            inputs, targets = batch[:, :-1], batch[:, 1:]  # each token predicts the next
+            # Dropout follows from the seed too, which leaves no random state to save.
+            torch.manual_seed(random.Random(f"dropout {settings.seed} {start}").getrandbits(32))
             with nullcontext() if start == starts[-1] else self.accelerator.no_sync(self.model):
-                loss = self.forward(batch[:, :-1], batch[:, 1:]) / len(starts)
+                with self.shortcuts:
+                    loss = self.forward(inputs, targets)
+                loss = loss / len(starts)
                 self.accelerator.backward(loss)  # the last one averages over the processes
             total += loss.detach()
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
@@ -77,95 +136,24 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """Score the held-out text, each process taking its share."""
         val, share = self.run.corpus.val, slice(self.job.rank, None, self.job.size)
-        nats = evaluation.total_loss(self.run.model, val, self.settings.context, share)
+        with self.accelerator.autocast():
+            nats = evaluation.total_loss(self.run.model, val, self.settings.context, share)
         return evaluation.scores(self.job.sum(nats), val)
-
-    def check_finite(self, loss: float, step: int) -> None:
-        if not math.isfinite(loss):
-            self.run.mark_diverged(step)
-            kept = f"; {short(self.run.last)} still holds step {self.run.step}" * bool(
-                self.run.step
-            )
-            precision = " or --precision fp32" * (self.settings.precision == "fp16")
-            raise Diverged(
-                f"the loss is not finite at step {step}{kept}. Train again with a lower --lr than "
-                f"{self.settings.lr:g} or a longer --warmup{precision}"
-            )
-
-    def fit(self, on_step: OnStep) -> None:
-        run, settings, job = self.run, self.settings, self.job
-        assert settings.lr is not None
-        metrics = Metrics(run)
-        for step in range(run.step + 1, settings.steps + 1):
-            lr = settings.lr * schedule(step, settings)
-            loss, norm = self.step(step, lr)
-
-            final, stopping = step == settings.steps, job.should_stop()
-            evaluating = final or step % settings.eval_every == 0
-            logging = evaluating or step % settings.log_every == 0
-            saving = final or stopping or step % settings.save_every == 0
-            figures = {}
-            if logging or saving:  # reading the loss waits for the device, so other steps do not
-                train_loss = job.sum(loss.item()) / job.size
-                self.check_finite(train_loss, step)
-                with metrics.paused():
-                    scores = self.evaluate() if evaluating else {}
-                    if evaluating or saving:  # this very update may have ruined the weights
-                        self.check_finite(scores["val_loss"] if scores else self.probe(), step)
-                with job.together() if evaluating or saving else nullcontext():
-                    if logging and run.writes:
-                        figures = metrics.log(
-                            step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores
-                        )
-                    with metrics.paused():
-                        if evaluating:
-                            run.save_if_best(step, scores)
-                        if saving:
-                            run.save_last(step, self.optimizer, metrics.elapsed)
-            on_step(step, figures)
-            if stopping:
-                break
-        metrics.draw()
-        if job.should_stop():
-            raise Stopped
 
     def probe(self) -> float:
         """The loss on a little held-out text, enough to tell whether the weights still work."""
         val, context = self.run.corpus.val, self.settings.context
-        return evaluation.total_loss(self.run.model, val, context, slice(1))
+        with self.accelerator.autocast():
+            return evaluation.total_loss(self.run.model, val, context, slice(1))
+
+    def check_finite(self, loss: float, step: int) -> None:
+        if not math.isfinite(loss):
+            self.run.mark_diverged(step)
+            raise Diverged(summary.describe_divergence(self.run, step))
 
 
-def train(settings: Settings, resume: bool = False, on_step: OnStep | None = None) -> Run:
-    """Train with settings from `read_options` or `resolve`. `on_step` replaces the display."""
-    hardware.tune_process(settings.device)
-    job = Job(settings.device, settings.precision)
-    with ExitStack() as stack:
-        run = Run(settings, resume, job, stack)
-        resume_line = command_line("train", "--resume", short(run.folder))
-        try:
-            trainer = Trainer(run)
-            with job.deferring_signals():
-                trainer.fit(on_step or display(trainer, stack))
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"out of memory with --micro-batch-size {run.micro_batch}; "
-                f"add a smaller one, which leaves the result as it is, to: {resume_line}"
-            ) from error
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise UserError(
-                f"cannot write to {run.folder}: {error.strerror}. The earlier checkpoint is "
-                f"intact; free some disk space, then: {resume_line}"
-            ) from error
-        except (Stopped, RuntimeError) as error:
-            if not (job.signal or isinstance(error, Stopped)):
-                raise  # else Ctrl-C also reached a compiler that torch had started
-            if not on_step:
-                launcher = " (under the same launcher)" * (job.size > 1)
-                note(f"stopped at step {run.step:,}; continue{launcher} with: {resume_line}")
-            raise Stopped from None
-    return run
+class Diverged(UserError):
+    """The loss is no longer finite."""
 
 
 def display(trainer: Trainer, stack: ExitStack) -> OnStep:

@@ -118,10 +118,7 @@ class Comparison:
         return {0: "no seed in common", 1: "one seed"}.get(len(variant.differences), "")
 
     def differing_settings(self) -> dict[str, list[Any]]:
-        """Every setting that is not the same in all runs, with its values."""
-        names = self.runs[0].settings
-        values = {n: list(dict.fromkeys(run.settings[n] for run in self.runs)) for n in names}
-        return {name: found for name, found in values.items() if len(found) > 1}
+        return _differing(self.runs)
 
     def warnings(self) -> list[str]:
         sizes = [variant.first.record["parameters"] for variant in self.variants]
@@ -129,6 +126,13 @@ class Comparison:
             r.settings["steps"] * r.tokens_per_step / r.record["train_tokens"] for r in self.runs
         )
         return fairness_warnings(sizes, passes)
+
+
+def _differing(runs: list[Result]) -> dict[str, list[Any]]:
+    """Every setting that is not the same in all runs, with its values."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    values = {n: list(dict.fromkeys(run.settings.get(n) for run in runs)) for n in names}
+    return {name: found for name, found in values.items() if len(found) > 1}
 
 
 def fairness_warnings(parameters: list[int], passes: float) -> list[str]:

@@ -30,7 +30,7 @@ def row(variant: Variant, metric: str) -> list[str]:
         f"{loss} ± {statistics.stdev(losses):.4f}" if len(losses) > 1 else loss,
         "" if variant.difference is None else f"{variant.difference:+.4f}",
         "{:+.4f} to {:+.4f}".format(*variant.interval) if variant.interval else "",
-        variant.verdict + f" ({variant.remark})" * bool(variant.remark),
+        f"{variant.verdict} ({variant.remark})" if variant.remark else variant.verdict,
     ]
 
 
@@ -75,9 +75,9 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
             "val_loss": [run.final("val_loss") for run in runs],
             "val_bpb": [run.final("val_bpb") for run in runs],
         }
-        judged = ("difference", "interval", "verdict", "remark") * (
-            variant is not comparison.baseline
-        )
+        if variant is comparison.baseline:
+            return common
+        judged = "difference", "interval", "verdict", "remark"
         return common | {name: getattr(variant, name) for name in judged}
 
     return {

@@ -115,7 +115,7 @@ def our_decoding(run: Path, samples: int) -> Row:
 
 
 def plain_decoding(run: Path) -> Row:
-    """The sampler with `Llama.forward` in place of runtime/decoding.py."""
+    """The sampler with `Llama.forward` in place of runtime/fast/decoding.py."""
 
     def step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
         return lambda tokens: model(tokens, cache=cache)[:, -1]

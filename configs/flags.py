@@ -50,6 +50,7 @@ def parse(kind: type[T], argv: Sequence[str], **options: Any) -> T:
 
 def parse_train_flags(argv: Sequence[str], base: s.Settings) -> tuple[Start, s.Settings]:
     """`base` with the flags laid over it."""
+    s._check_added()
     groups = [field.type for field in fields(TrainFlags)[1:]]
     defaults = [group(**{f.name: getattr(base, f.name) for f in fields(group)}) for group in groups]  # type: ignore[operator, arg-type]
     flags = parse(TrainFlags, argv, default=TrainFlags(Start(), *defaults))

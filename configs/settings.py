@@ -2,11 +2,13 @@
 
 import difflib
 import math
+import numbers
+import os
 import tomllib
 import types
 import typing
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Collection, Iterable
+from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,8 +22,8 @@ from model import FFNS, ModelConfig, ffn_width
 PRESETS = Path(__file__).parent
 MAX_VOCAB = 2**18
 MAX_CONTEXT = 2**20
-CHOICES = {
-    "ffn": tuple(FFNS),
+CHOICES: dict[str, Collection[str]] = {
+    "ffn": FFNS.keys(),
     "optimizer": ("muon", "adamw"),
     "device": ("auto", "cuda", "mps", "cpu"),
     "precision": ("auto", "bf16", "fp16", "fp32"),
@@ -35,9 +37,27 @@ def one_of(name: str) -> Any:
     return tyro.conf.arg(metavar="{" + ",".join(CHOICES[name]) + "}")
 
 
+_STOCK_FIELDS = {
+    *("vocab_size", "dim", "layers", "heads", "kv_heads", "context", "ffn", "ffn_dim"),
+    *("dropout", "tie_embeddings", "rope_theta", "norm_eps"),
+}
+# Whatever other fields an edit has given ModelConfig are settings too.
+_ADDED = {f.name: f.default for f in fields(ModelConfig) if f.name not in _STOCK_FIELDS}
+_AddedSettings: Any = make_dataclass(
+    "_AddedSettings",
+    [
+        (name, Annotated[kind, tyro.conf.arg(help="From model.py.")], field(default=_ADDED[name]))
+        for name, kind in typing.get_type_hints(ModelConfig).items()
+        if _ADDED.get(name, MISSING) is not MISSING
+    ],
+    frozen=True,
+    kw_only=True,
+)
+
+
 @dataclass(frozen=True)
-class ModelSettings:
-    ffn: Annotated[str, one_of("ffn")] = "swiglu"
+class ModelSettings(_AddedSettings):
+    ffn: Annotated[str, one_of("ffn")] = ModelConfig.ffn
     """The feed-forward network. The first five are gated, the others plain."""
     dim: int = 144
     """The width of the residual stream. At a multiple of 3, all FFNs have equal parameters."""
@@ -49,17 +69,17 @@ class ModelSettings:
     """Key and value heads, from 1 to --heads."""
     context: int = 128
     """Tokens in a training sequence."""
-    dropout: float = 0.0
+    dropout: float = ModelConfig.dropout
     """Dropout on each block's two outputs."""
-    ffn_dim: int | None = None
+    ffn_dim: int | None = ModelConfig.ffn_dim
     """The FFN's width outright. Without it, 4 x dim if plain and 8/3 x dim if gated."""
     ffn_multiplier: float = 1.0
     """Scales the FFN's width before rounding, as in LLaMA."""
     multiple_of: int | None = None
     """Round the FFN's width up to this. Without it, a power of two of at most dim / 32."""
-    tie_embeddings: bool = True
+    tie_embeddings: bool = ModelConfig.tie_embeddings
     """Use one matrix for the embedding and the output layer."""
-    rope_theta: float = 10_000.0
+    rope_theta: float = ModelConfig.rope_theta
     """The base of RoPE's wavelengths."""
 
 
@@ -123,7 +143,10 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
         return self.steps * self.batch_size * self.context
 
     def check(self) -> None:
+        _check_added()
         for name, value in asdict(self).items():
+            if name in _ADDED:
+                continue
             if name in CHOICES:
                 check_choice(name, value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -153,8 +176,9 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
 
     def model_config(self) -> ModelConfig:
         shared = {f.name: getattr(self, f.name) for f in fields(ModelConfig) if f.name in TYPES}
-        derived = ffn_width(self.dim, FFNS[self.ffn].gated, self.ffn_multiplier, self.multiple_of)
-        return replace(ModelConfig(**shared), ffn_dim=self.ffn_dim or derived)
+        config = ModelConfig(**shared)
+        derived = ffn_width(self.dim, config.gated, self.ffn_multiplier, self.multiple_of)
+        return replace(config, ffn_dim=self.ffn_dim or derived)
 
     def differences(self, other: "Settings") -> list[str]:
         return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
@@ -162,10 +186,23 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
     def to_toml(self) -> str:
         """Without `out`, so that the file repeats the run in a new folder."""
         values = asdict(self) | {"out": None, "dry_run": None}
+        values |= {name: "None" for name in _ADDED if values[name] is None}  # TOML has no null
         return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
 
 
 TYPES = typing.get_type_hints(Settings)
+_TAKEN = {
+    *("config", "resume", "model", "vary", "across", "seeds", "lrs", "help", *vars(Settings)),
+    *(name for group in Settings.__bases__ for name in group.__annotations__),
+}
+
+
+def _check_added() -> None:
+    for name, default in _ADDED.items():
+        if default is MISSING:
+            raise UserError(f"ModelConfig.{name} in model.py needs a plain default")
+        if name in _TAKEN:
+            raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
 
 
 def flag(name: str) -> str:
@@ -213,24 +250,45 @@ def read_config(name: str | Path) -> dict[str, Any]:
     path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
+    return _typed(_read_toml(path), path)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+
+
+def _typed(values: dict[str, Any], origin: object) -> dict[str, Any]:
+    """Settings from a file or a Python call, each in its own type."""
     result = {}
     for key, value in values.items():
         setting = key.replace("-", "_")
         if setting not in TYPES:
-            raise UserError(f"{path}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
-        kind = TYPES[setting]
-        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
-        if typing.get_origin(kind) is tuple:
-            value = tuple(value) if isinstance(value, list) else (value,)
-            good, kind = all(isinstance(item, str) for item in value), str
-        else:
-            value = float(value) if kind is float and type(value) is int else value
-            good = type(value) is kind
-        if not good:
-            raise UserError(f"{path}: {key} must be of type {kind.__name__}, not {values[key]!r}")
-        result[setting] = value
+            raise UserError(f"{origin}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
+        try:
+            unset = setting in _ADDED and value == "None"
+            result[setting] = None if unset else _convert(value, TYPES[setting])
+        except TypeError as error:
+            raise UserError(f"{origin}: {key} must be {error}, not {value!r}") from None
     return result
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    family, inner = typing.get_origin(kind), typing.get_args(kind)
+    if family in (types.UnionType, typing.Union):
+        return value if type(value) in inner else _convert(value, inner[0])
+    if family is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, inner[0]) for item in items)
+    if family is typing.Literal:
+        if value not in inner:
+            raise TypeError(f"one of {listed(inner)}")
+        return value
+    forms: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}.get(
+        kind, kind
+    )
+    if not isinstance(value, forms) or isinstance(value, bool) != (kind is bool):
+        raise TypeError(f"of type {kind.__name__}")
+    return kind(value)

@@ -43,6 +43,12 @@ class DataSettings:
     vocab_size: int = 4096
     """Tokens to learn. A small text gives fewer, a large alphabet more."""
 
+    def __post_init__(self) -> None:
+        for name in "data", "val_data":  # a string or a Path is one source, not many letters
+            given = getattr(self, name)
+            sources = [given] if isinstance(given, str | os.PathLike) else given
+            object.__setattr__(self, name, tuple(map(os.fspath, sources)))
+
 
 @dataclass
 class Corpus:
@@ -106,7 +112,7 @@ def find_sources(
     val, more = sources.find(settings.val_data, settings.encoding)
     notes = []
     if left_out := left_out + more:
-        names = ", ".join(path.name for path in left_out[:5]) + ", ..." * (len(left_out) > 5)
+        names = ", ".join(path.name for path in left_out[:5]) + (", ..." if left_out[5:] else "")
         notes.append(f"left out {count(len(left_out), 'hidden or binary file')}: {names}")
     if shared := set(train) & set(val):
         train = [source for source in train if source not in shared]

@@ -7,7 +7,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -41,6 +41,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
         """A function from each id after `prompt` to the whole characters that it completes."""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of ids, without the tokens that mark documents."""
+        return "".join(map(self.decoder(), map(int, ids)))
 
     @cached_property
     def digest(self) -> str:

@@ -28,4 +28,4 @@ class _Forwarder(importlib.abc.Loader):
         )
 
 
-sys.meta_path.append(_Forwarder())  # type: ignore[arg-type]
+sys.meta_path.append(_Forwarder())

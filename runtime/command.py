@@ -7,7 +7,9 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from data.messages import UserError
@@ -20,6 +22,11 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> None:
+        launched = argv is None and int(os.environ.get("WORLD_SIZE", "1")) > 1
+        with _leaving_at_once() if launched else nullcontext():
+            guarded(argv)
+
+    def guarded(argv: list[str] | None) -> None:
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(encoding="utf-8", errors="replace")
@@ -37,6 +44,23 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
             sys.exit(f"error: this needs the {error.name} package: pip install {error.name}")
 
     return run
+
+
+@contextmanager
+def _leaving_at_once() -> Iterator[None]:
+    """Skip the teardown of a process group, in which NCCL can block and gloo can abort."""
+    code: object = 0
+    try:
+        yield
+    except SystemExit as stop:
+        code = stop.code or 0
+    except BaseException:
+        code = traceback.format_exc()
+    if isinstance(code, str):
+        sys.stderr.write(code + "\n")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else 1)
 
 
 def short(path: Path | str) -> str:

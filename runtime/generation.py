@@ -1,16 +1,20 @@
 """From a model's logits to streamed text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 import torch
 import tyro
 from torch import Tensor
 
-from data.messages import UserError
+from data.messages import UserError, note
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
+from runtime import _probes
 from runtime.fast.decoding import one_token_step
 
 
@@ -64,27 +68,78 @@ def draw(logits: Tensor, how: Sampling, generator: torch.Generator) -> Tensor:
     return choice if ids is None else ids.gather(-1, choice)
 
 
-@torch.inference_mode()
+_Reader = Callable[[Tensor], Tensor]  # from all tokens in view (B, S) to the next logits (B, V)
+_WAYS = "fast", "cached", "plain"
+_ways_left: WeakKeyDictionary[Llama, tuple[str, ...]] = WeakKeyDictionary()
+
+
+def _reader(model: Llama, way: str, rows: int, capacity: int) -> _Reader:
+    """Each call adds tokens to those of the call before, or else starts again with fewer."""
+    if way == "plain":
+        return lambda tokens: model(tokens)[:, -1]
+    cache = KVCache(model.config, rows, capacity, _probes.device_of(model))
+    step = one_token_step(model, cache) if way == "fast" else None
+
+    def read(tokens: Tensor) -> Tensor:
+        if tokens.shape[1] <= cache.length:
+            cache.length = 0
+        unseen = tokens[:, cache.length :]
+        if step and unseen.shape[1] == 1:
+            return step(unseen)
+        return model(unseen, cache=cache, last_only=True)[:, -1]
+
+    return read
+
+
+def _matches(model: Llama, way: str, length: int) -> bool:
+    """Whether a way gives the logits of the plain forward pass at the end of a text."""
+    tokens = _probes.tokens(model, length)
+    length = tokens.shape[1]
+    expected = model(tokens)
+    try:
+        read = _reader(model, way, 1, length)
+        ends = range(max(1, length - 2), length + 1)
+        return all(_probes.close(read(tokens[:, :end]), expected[:, end - 1]) for end in ends)
+    except Exception:  # an edit took away something that this way relies on
+        return False
+
+
+def _quickest_way(model: Llama) -> str:
+    """The first way that matches the model: on its own weights, and once over a long text."""
+    first_time, ways = model not in _ways_left, _ways_left.get(model, _WAYS)
+    with _probes.probing(model):
+        with suppress(Exception):  # code that works at one size only has no twin
+            if first_time:
+                with _probes.scrambled(twin := _probes.narrow_twin(model).eval()):
+                    while ways[1:] and not _matches(twin, ways[0], _probes.MAX_POSITIONS):
+                        ways = ways[1:]
+        while ways[1:] and not _matches(model, ways[0], 3):
+            ways = ways[1:]
+    if ways != _ways_left.get(model, _WAYS):
+        cache = "with" if ways[0] == "cached" else "without"
+        note(f"the model is not the stock one, so sampling takes the plain path, {cache} a cache")
+    _ways_left[model] = ways
+    return ways[0]
+
+
 def generate(model: Llama, prompt: Sequence[int], how: Sampling) -> Iterator[list[int]]:
     """Yield the next token of every sample, `max_new_tokens` times."""
+    return _generate(model, _quickest_way(model), prompt, how)
+
+
+@torch.inference_mode()
+def _generate(model: Llama, way: str, prompt: Sequence[int], how: Sampling) -> Iterator[list[int]]:
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if how.seed is None else how.seed % 2**64)
-    device, context = model.rope.device, model.config.context
-    cache = KVCache(
-        model.config, how.num_samples, min(context, len(prompt) + how.max_new_tokens), device
-    )
-    step = one_token_step(model, cache)
-    recent = unseen = torch.tensor(prompt[-context:]).expand(how.num_samples, -1)
+    device, context = _probes.device_of(model), model.config.context
+    read = _reader(model, way, how.num_samples, min(context, len(prompt) + how.max_new_tokens))
+    tokens = torch.tensor(prompt[-context:], device=device).expand(how.num_samples, -1)
     for _ in range(how.max_new_tokens):
-        if cache.length == context:  # full: start again from the later half
-            cache.length, unseen = 0, recent[:, -max(1, context // 2) :]
-        if unseen.shape[1] == 1:
-            logits = step(unseen.to(device))
-        else:
-            logits = model(unseen.to(device), cache=cache, last_only=True)[:, -1]
-        unseen = draw(logits.cpu(), how, generator)
-        recent = torch.cat([recent[:, -context:], unseen], 1)
-        yield unseen.flatten().tolist()
+        if tokens.shape[1] > context:  # full: start again from the later half
+            tokens = tokens[:, -max(1, context // 2) :]
+        new = draw(read(tokens).cpu(), how, generator)
+        tokens = torch.cat([tokens, new.to(device)], 1)
+        yield new.flatten().tolist()
 
 
 class Ending:
@@ -124,8 +179,10 @@ def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[
 def print_samples(model: Llama, tokenizer: Tokenizer, how: Sampling) -> None:
     """The first sample appears as it is generated, the others after it."""
     texts = [how.prompt] * how.num_samples
+    pieces = stream(model, tokenizer, how)
+    first = list(islice(pieces, 1))  # so that a note about the model comes before the text
     print(how.prompt, end="", flush=True)
-    for sample, text in stream(model, tokenizer, how):
+    for sample, text in chain(first, pieces):
         texts[sample] += text
         if sample == 0:
             print(text, end="", flush=True)

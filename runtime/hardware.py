@@ -10,7 +10,7 @@ import torch
 
 from configs.settings import Settings, check_choice, divisors, listed
 from data.messages import UserError, note
-from model import FFNS, ModelConfig
+from model import ModelConfig
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense bf16 FLOP/s from the makers' data sheets. The first name that matches counts.
@@ -26,7 +26,8 @@ PEAK_FLOPS = {
 
 def devices() -> list[str]:
     """The kinds of device that are here, the best first."""
-    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.mps.is_available() + ["cpu"]
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    return [device for device in found if found[device]]
 
 
 def choose_device(asked: str) -> str:
@@ -104,7 +105,7 @@ def memory_size(device: str) -> int:
 def memory_needed(settings: Settings, config: ModelConfig) -> tuple[int, int]:
     """Estimated bytes for the weights, gradients and optimizer, and for each sequence."""
     activation = 4 if settings.precision == "fp32" else 2
-    hidden = (4 if FFNS[config.ffn].gated else 2) * config.width
+    hidden = (4 if config.gated else 2) * config.width
     layer = 16 * config.dim + activation * (8 * config.dim + hidden)
     token = config.layers * layer + 14 * config.vocab_size
     return 18 * config.parameters, token * settings.context

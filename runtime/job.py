@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -24,7 +26,8 @@ SETUP_TIMEOUT = timedelta(days=7)  # preparing data takes as long as it takes
 @cache
 def side_groups() -> tuple[Any, Any]:
     """A prompt group and a patient one, on the CPU so that asking never waits for a GPU."""
-    atexit.register(dist.destroy_process_group)
+    # Not after an error: NCCL would wait there for the other processes, and they for this one.
+    atexit.register(lambda: hasattr(sys, "last_value") or dist.destroy_process_group())
     prompt, patient = (
         dist.new_group(backend="gloo", timeout=t) for t in (STEP_TIMEOUT, SETUP_TIMEOUT)
     )
@@ -36,7 +39,7 @@ class Job:
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
-        AcceleratorState._reset_state()  # else a process's first run fixes the precision of all
+        AcceleratorState._reset_state(True)  # else a process's first run fixes the device of all
         self.accelerator = Accelerator(
             cpu=device == "cpu",
             mixed_precision="no" if precision == "fp32" else precision,
@@ -64,6 +67,15 @@ class Job:
             )
         if self.accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
             raise UserError("only data parallel is supported: turn FSDP and DeepSpeed off")
+
+    def to_device(self, array: np.ndarray) -> torch.Tensor:
+        if self.device.type == "cuda":  # from pinned memory, the copy makes nothing wait
+            return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+        return torch.from_numpy(array).to(self.device)
+
+    def expect_unused_parameters(self, expected: bool) -> None:
+        """DDP fails on a parameter that a step leaves out, unless it looks for them each step."""
+        self.accelerator.ddp_handler.find_unused_parameters = expected
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, however long the others take to get here."""
@@ -105,7 +117,7 @@ class Job:
 
         def remember(number: int, frame: object) -> None:
             self.signal = number
-            signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
         numbers = signal.SIGINT, signal.SIGTERM
         in_main = threading.current_thread() is threading.main_thread()

@@ -1,7 +1,8 @@
 """Runs that earlier releases stored. Add a folder for each format version, and never edit one.
 
 A folder holds a text, a run of 10 steps on it, and the losses that its release logged when the run
-was extended to 14.
+was extended to 14. It also holds a comparison that was left half done, with the flags that made it
+and the losses that its release ended with. Paths in them are relative.
 """
 
 import json
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, column, resume
 
+import compare
 import eval as eval_command
 import sample
 import train
@@ -39,3 +41,15 @@ def test_it_resumes_with_its_optimizer_state():
 def test_its_config_repeats_it():
     train.main(["--config", "run/config.toml", "--out", "again"])
     assert column("again", "train_loss") == pytest.approx(column("run", "train_loss"), rel=1e-3)
+
+
+def test_a_half_done_comparison_goes_on_under_the_same_plan(capsys):
+    expected, path = json.loads(Path("compared.json").read_text()), Path("comparison/plan.json")
+    plan = path.read_text().replace('"prose.txt"', json.dumps(str(Path("prose.txt").absolute())))
+    path.write_text(plan)
+    compare.main(expected["flags"])
+    assert path.read_text() == plan  # whose digest names a comparison that has no --out
+    assert "swiglu-seed0:" not in capsys.readouterr().err
+    variants = json.loads(Path("comparison/results.json").read_text())["variants"]
+    for variant, losses in zip(variants, expected["val_loss"], strict=True):
+        assert variant["val_loss"] == pytest.approx(losses, rel=1e-4)

@@ -9,11 +9,24 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, column, torchrun, words
+from helpers import TINY, column, copy_project, torchrun, words
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX paths")
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = "--no-deps --no-index --no-build-isolation"
+
+BESIDE_OWN_FILES = """
+import sys, model, nanoglu, torch
+class Scaled(nanoglu.Llama):
+    def __init__(self, config, seed=0):
+        super().__init__(config, seed)
+        self.scale = torch.nn.Parameter(torch.tensor(1.0))
+        self.norm.register_forward_hook(lambda module, inputs, output: self.scale * output)
+run = nanoglu.fit(data=sys.argv[1], model=Scaled, steps=3, dim=48, vocab_size=400, device="cpu")
+text = nanoglu.load(run.folder, model=Scaled).generate("The", 5)
+import data, train
+print(run.metrics[-1]["step"], text.startswith("The"), model.OWN and data.OWN, train.OWN)
+"""
 
 
 def run(*command, **options):
@@ -24,8 +37,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def clone():
-    left_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "*.gguf")
-    return Path(shutil.copytree(ROOT, "clone", ignore=left_out)).absolute()
+    return copy_project("clone")
 
 
 def install(source, clone, monkeypatch):
@@ -50,6 +62,9 @@ def test_from_a_wheel_it_trains_and_samples_and_adds_only_its_own_name(clone, te
     assert run("nanoglu sample --prompt The --max-new-tokens 5").stdout.startswith("The")
     code = "import nanoglu.model as m; print(m.ffn_width(4096, True, multiple_of=256))"
     assert run("python -c", [code]).stdout == "11008\n"
+    for name in "model", "train", "data":
+        Path(f"{name}.py").write_text("OWN = True")
+    assert run("python -c", [BESIDE_OWN_FILES], text).stdout == "3 True True True\n"
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

@@ -1,4 +1,5 @@
 import math
+import random
 import shutil
 from dataclasses import replace
 
@@ -7,6 +8,9 @@ import torch
 from helpers import ROOT, finish, random_model, random_tokens, start
 
 from model import FFNS, FeedForward, KVCache, Llama, ModelConfig, attend, ffn_width, rotate
+from runtime.fast import _shortcuts
+from runtime.generation import Sampling, generate
+from runtime.store._stock import ACTIVATIONS, is_stock
 
 REFERENCE = ModelConfig(vocab_size=4096, dim=288, layers=6, heads=6, kv_heads=2, context=256)
 
@@ -38,8 +42,8 @@ def test_ffn_sizes_at_llama_7b():
 def test_flipping_the_ffn_moves_parameters_by_under_one_percent():
     for dim in range(96, 8200, 2):
         # No embedding to speak of and little attention: the worst case.
-        config = ModelConfig(1, dim, layers=1, heads=dim // 2, kv_heads=1, context=1)
-        assert config.parameters == pytest.approx(replace(config, ffn="gelu").parameters, rel=0.01)
+        gated, plain = (2 * dim + n * ffn_width(dim, n == 3) for n in (3, 2))
+        assert gated == pytest.approx(plain, rel=0.01)
 
 
 def test_worked_swiglu_example():
@@ -76,7 +80,7 @@ def test_cached_logits_equal_uncached(ffn, kv_heads):
 def test_no_position_sees_a_later_one(ffn, bf16):
     model, tokens = random_model(ffn), random_tokens(1, 64)
     changed = torch.cat([tokens[:, :40], (tokens[:, 40:] + 1) % 400], 1)
-    with torch.autocast("cpu", enabled=bf16):
+    with torch.autocast("cpu", enabled=bf16), _shortcuts.for_attention(tokens.device):
         before, after = model(tokens), model(changed)
     assert torch.equal(before[:, :40], after[:, :40])
     assert not torch.equal(before[:, 40], after[:, 40])
@@ -90,7 +94,8 @@ def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
 
     def results(dtype):
         q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
-        out = attend(q, k, v)
+        with _shortcuts.Shortcuts():
+            out = attend(q, k, v)
         return [x.float() for x in (out, *torch.autograd.grad((out * weights).sum(), (q, k, v)))]
 
     for fast, plain in zip(results(torch.bfloat16), results(torch.float32), strict=True):
@@ -98,14 +103,18 @@ def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_loss_and_its_gradients_equal_plain_cross_entropys(tied, bf16, tolerance):
+@pytest.mark.parametrize(("tied", "ignored"), [(True, 0), (False, 30)])
+def test_the_fast_loss_and_its_gradients_equal_plain_cross_entropys(tied, ignored, bf16, tolerance):
     model, tokens = random_model(tie_embeddings=tied, layers=1), random_tokens(7, 81)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    inputs, targets = tokens[:, :-1], tokens[:, 1:].clone()
+    targets[:, :ignored] = -100
+    shortcuts = _shortcuts.for_training(model, "fp32", compiled=False)
     with torch.autocast("cpu", enabled=bf16):
-        ours = model(inputs, targets)
+        with shortcuts:
+            ours = model(inputs, targets)
+        assert "OutputLoss" in ours.grad_fn.name()
         plain = torch.nn.functional.cross_entropy(model(inputs).float().mT, targets)
-    assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
+    assert ours.item() == pytest.approx(plain.item(), rel=tolerance / 10)
     gradients = (torch.autograd.grad(loss / 3, [*model.parameters()]) for loss in (ours, plain))
     for got, expected in zip(*gradients, strict=True):
         assert (got - expected).norm() < tolerance * expected.norm()
@@ -144,3 +153,22 @@ def test_the_file_works_when_copied_out_alone():
     shutil.copy(ROOT / "model.py", "alone.py")
     code = "from alone import *; Llama(ModelConfig(9, 8, 1, 2, 1, 4))(torch.tensor([[1]]))"
     finish(start("-c", [code]))
+
+
+def test_the_short_generate_gives_the_samplers_greedy_tokens():
+    model = random_model()
+    rows = generate(model, [5, 6], Sampling(temperature=0, max_new_tokens=9))
+    assert model.generate(torch.tensor([[5, 6]]), 9, 0)[0, 2:].tolist() == [row[0] for row in rows]
+
+
+@pytest.mark.parametrize("ffn", FFNS)
+def test_the_stock_model_takes_every_fast_path_and_is_known_for_a_llama(ffn, capsys):
+    rng = random.Random(ffn)
+    heads = rng.choice([1, 2, 6])
+    shape = {"heads": heads, "kv_heads": rng.choice([1, heads]), "context": rng.choice([1, 9, 300])}
+    shape |= {"layers": rng.choice([1, 12]), "dropout": 0.1, "tie_embeddings": rng.random() < 0.5}
+    model = random_model(ffn, **shape)
+    assert is_stock(model, ACTIVATIONS[FFNS[ffn].hidden_act])
+    _shortcuts.for_training(model, "fp32", compiled=False)
+    generate(model, [5], Sampling())
+    assert capsys.readouterr().err == ""

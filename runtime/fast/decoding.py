@@ -1,4 +1,6 @@
-"""`Llama.forward` for one new token a sample, in as few torch calls as it can be.
+"""The stock model for one new token a sample, in as few torch calls as it can be.
+
+The sampler uses it only for a model whose own forward pass it has matched.
 
 A step of a small model is mostly the cost of making calls, so this works in buffers whose views
 are made once. Activations are columns: (features, B). docs/performance.md has the gain.
@@ -11,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import FFNS, Block, KVCache, Linear, Llama, RMSNorm
+from model import Block, KVCache, Linear, Llama, RMSNorm
 
 Call = Callable[[], object]
 
@@ -36,8 +38,8 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
     """A function from tokens (B, 1) to logits (B, vocabulary), which its next call overwrites."""
     config, batch, new = model.config, cache.layers[0].shape[1], model.rope.new_zeros
     heads, kv_heads, half = config.heads, config.kv_heads, config.head_dim // 2
-    activation, gated, _ = FFNS[config.ffn]
-    sizes = config.dim, 2 * half * (heads + 2 * kv_heads), (1 + gated) * config.width
+    gated = config.gated
+    sizes = config.dim, 2 * half * (heads + 2 * kv_heads), (2 if gated else 1) * config.width
     x, qkv, hidden, logits = (new(size, batch) for size in (*sizes, config.vocab_size))
     # What a product reads is stored sample by sample, which BLAS takes several times as fast.
     h, inner = new(batch, config.dim).T, new(batch, config.width).T
@@ -61,6 +63,9 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
 
         return call
 
+    def activating(activation: Callable[[Tensor], Tensor]) -> Call:
+        return lambda: torch.mul(activation(gate), up if gated else 1, out=inner)
+
     calls: list[Call] = []
     for layer, past in zip(model.layers, cache.layers, strict=True):
         assert isinstance(layer, Block)
@@ -71,7 +76,7 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
             product(layer.self_attn.o_proj, h, x, add=True),
             normalizing(layer.post_attention_layernorm, x, h),
             product(layer.mlp.gate_up_proj, h, hidden),
-            lambda: torch.mul(activation(gate), up if gated else 1, out=inner),
+            activating(layer.mlp.activation),
             product(layer.mlp.down_proj, inner, x, add=True),
         ]
     calls += normalizing(model.norm, x, h), product(model.head, h, logits)

@@ -1,7 +1,7 @@
 """Checkpoints, which are transformers folders: finding, reading and writing them."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,14 @@ from data.messages import UserError
 from data.sources import is_hub_name
 from data.tokenizer import FILES, Tokenizer, load_tokenizer
 from model import FFNS, Llama, ModelConfig
+from runtime import _probes
 from runtime.hardware import check_fit
+from runtime.store._code import build
+from runtime.store._stock import ACTIVATIONS, is_stock
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
+EDITED = "nanoglu"  # the model_type of a model that only its own model.py computes
 # ModelConfig's fields under their names in config.json
 NAMES = {
     "vocab_size": "vocab_size",
@@ -35,26 +39,56 @@ NAMES = {
 
 
 def to_transformers(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    variant = FFNS[config.ffn]
-    family = "Llama" if variant.gated else "Arcee"  # Arcee is Llama without the gate
+    family = "Llama" if config.gated else "Arcee"  # Arcee is Llama without the gate
+    own = {f.name: getattr(config, f.name) for f in fields(config) if f.name not in NAMES}
+    del own["dropout"]
+    if config.ffn_dim not in (None, config.width):
+        own["ffn_dim"] = config.ffn_dim
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
-        "hidden_act": variant.hidden_act,
+        "hidden_act": _hidden_act(config.ffn),
         **{theirs: getattr(config, ours) for ours, theirs in NAMES.items()},
         "intermediate_size": config.width,
         "bos_token_id": tokenizer.bos,
         "eos_token_id": tokenizer.eos,
         "dtype": "float32",
         "nanoglu_format_version": FORMAT_VERSION,
+        "nanoglu_config": own,
     }
+
+
+def _hidden_act(ffn: str) -> str:
+    return getattr(FFNS[ffn], "hidden_act", "")
+
+
+def _describe(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
+    """config.json, which names a published architecture only if the model computes it."""
+    stored = to_transformers(model.config, tokenizer)
+    activation = ACTIVATIONS.get(stored["hidden_act"])
+    if activation and is_stock(model, activation):
+        return stored
+    # This hidden_act also stops LlamaForCausalLM, which takes any model_type with a warning.
+    return stored | {
+        "architectures": [type(model).__name__],
+        "model_type": EDITED,
+        "hidden_act": "see the run's model.py",
+    }
+
+
+def _answers(model: Llama) -> torch.Tensor:
+    """A few of the model's logits, from all along a fixed text."""
+    tokens = _probes.tokens(model, _probes.MAX_POSITIONS)
+    with _probes.probing(model):
+        logits = model(tokens)[0].flip(0).cpu()
+    return logits[:: -(-len(logits) // 32), :: -(-logits.shape[1] // 32)]
 
 
 def from_transformers(stored: dict[str, Any]) -> ModelConfig:
     """Refuses, by name, whatever `model.py` would not compute exactly."""
     if (version := stored.get("nanoglu_format_version", 0)) > FORMAT_VERSION:
         raise UserError(f"its format version {version} is newer than this nanoglu's; upgrade")
-    if (family := stored.get("model_type")) not in ("llama", "arcee"):
+    if (family := stored.get("model_type")) not in ("llama", "arcee", EDITED):
         raise UserError(f"model_type {family} is not supported, only llama and arcee")
     gated, rope = family == "llama", stored.get("rope_parameters") or {}
     given = {
@@ -66,10 +100,19 @@ def from_transformers(stored: dict[str, Any]) -> ModelConfig:
         "rms_norm_eps": 1e-6 if gated else 1e-5,
     } | {name: value for name, value in (stored | rope).items() if value is not None}
     act = "silu" if given["hidden_act"] == "swish" else given["hidden_act"]
-    matching = [name for name, v in FFNS.items() if (v.gated, v.hidden_act) == (gated, act)]
-    if not matching:
-        raise UserError(f"hidden_act {act} is not supported")
-    config = ModelConfig(ffn=matching[0], **{ours: given[theirs] for ours, theirs in NAMES.items()})
+    values = {ours: given[theirs] for ours, theirs in NAMES.items()}
+    known = {f.name for f in fields(ModelConfig)}  # of a field that is gone, loading is the judge
+    for name, value in stored.get("nanoglu_config", {}).items():
+        if name in known:
+            values[name] = tuple(value) if isinstance(value, list) else value
+    if family != EDITED:
+        rows = [n for n in FFNS if _hidden_act(n) == act and FFNS[n].gated == gated]
+        if not rows:
+            raise UserError(f"hidden_act {act} is not supported: model.py has no such row in FFNS")
+        values["ffn"] = values["ffn"] if values.get("ffn") in rows else rows[0]
+    elif values["ffn"] not in FFNS:
+        raise UserError(f"model.py has no FFN called {values['ffn']}; its run has a copy that does")
+    config = ModelConfig(**values)
     supported = {
         "rope_scaling": None,
         "rope_type": "default",
@@ -90,6 +133,7 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     tokenizer: Tokenizer
+    stored: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # config.json
 
     @classmethod
     def open(cls, name: str | Path) -> "Checkpoint":
@@ -101,28 +145,45 @@ class Checkpoint:
         tokenizer = load_tokenizer(folder, eos if bos is None else bos, eos)
         if tokenizer.size > config.vocab_size:
             raise UserError(f"the tokenizer in {folder} has more tokens than its model")
-        return cls(folder, config, tokenizer)
+        return cls(folder, config, tokenizer, stored)
 
-    def load(self, device: str = "cpu", **changes: Any) -> Llama:
-        """The model in fp32, with `changes` made to its config."""
-        check_fit(4 * self.config.parameters, device, "the model is too large for this machine")
-        model = Llama(replace(self.config, **changes), seed=None)
+    def load(self, device: str = "cpu", model_class: type[Llama] = Llama, **changes: Any) -> Llama:
+        """The model in fp32, with `changes` made to its config, if the code computes it."""
+        needed = 2 * sum(path.stat().st_size for path in self.weight_files())
+        check_fit(needed, device, "the model is too large for this machine")
+        model = build(model_class, replace(self.config, **changes), seed=None)
+        if problem := self._fill(model):
+            name = self.stored.get("architectures", [""])[0]
+            subclass = self.stored.get("model_type") == EDITED and name != "Llama"
+            raise UserError(
+                f"{self.folder} is not the model that model.py and its config.json describe: "
+                f"{problem}. Open it with the model.py that trained it, of which a run keeps a copy"
+                + (f", as in nanoglu.load(..., model={name})" if subclass else "")
+            )
+        return model.to(device).eval()
+
+    def _fill(self, model: Llama) -> str:
+        """Copy the weights in, and say what shows the model to be another."""
         missing, tied_copy = dict(model.named_weights()), None
         for path in self.weight_files():
-            for name, tensor in read_tensors(path).items():
-                if name == "lm_head.weight" and self.config.tie_embeddings:
-                    tied_copy = tensor
-                elif name.endswith("rotary_emb.inv_freq"):
-                    continue  # older checkpoints store what the config already says
-                elif name not in missing or missing[name].shape != tensor.shape:
-                    raise UserError(f"{path} holds {name}, which does not fit its config.json")
-                else:
+            tensors, facts = _read(path)
+            for name, tensor in tensors.items():
+                if name in missing and missing[name].shape == tensor.shape:
                     missing.pop(name).copy_(tensor)
-        if missing:
-            raise UserError(f"the weights in {self.folder} lack {next(iter(missing))}")
+                elif name == "lm_head.weight" and self.config.tie_embeddings:
+                    tied_copy = tensor
+                elif not name.endswith("rotary_emb.inv_freq"):  # which the config already gives
+                    return f"{path.name} holds {name}, which does not fit"
         if tied_copy is not None and not torch.equal(tied_copy.float(), model.embed_tokens.weight):
-            raise UserError(f"{self.folder} has its own lm_head, yet sets tie_word_embeddings")
-        return model.to(device).eval()
+            return "it has its own lm_head, yet sets tie_word_embeddings"
+        if missing:
+            return f"its weights lack {next(iter(missing))}"
+        if self.stored.get("model_type") == EDITED:
+            same = _probes.close(_answers(model), torch.tensor(facts.get("logits", [])))
+        else:
+            row = FFNS[self.config.ffn]
+            same = is_stock(model, ACTIVATIONS.get(row.hidden_act, row.activation))
+        return "" if same else "the code gives other logits"
 
     def weight_files(self) -> list[Path]:
         index = self.folder / f"{WEIGHTS}.index.json"
@@ -171,11 +232,19 @@ def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
         raise UserError(f"{path} lacks {error}") from error
 
 
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    try:  # from one read, since a running trainer may replace the file between two
-        return safetensors.torch.load(path.read_bytes())
-    except SafetensorError as error:
+def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Tensors and facts from one read, since a running trainer may replace the file between two."""
+    content = path.read_bytes()
+    try:
+        tensors = safetensors.torch.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return tensors, json.loads((header.get("__metadata__") or {}).get("nanoglu", "{}"))
+    except (SafetensorError, ValueError) as error:
         raise UserError(f"{path} is truncated or damaged: {error}") from error
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    return _read(path)[0]
 
 
 def read_facts(path: Path) -> dict[str, Any]:
@@ -209,9 +278,11 @@ def save(
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
     if target != folder:
         target.mkdir(exist_ok=True)
-        config = json.dumps(to_transformers(model.config, tokenizer), indent=2) + "\n"
+        config = json.dumps(_describe(model, tokenizer), indent=2) + "\n"
         for name, content in (tokenizer.files | {"config.json": config.encode()}).items():
             write_whole(target / name, content)
+    if read_json(target / "config.json")["model_type"] == EDITED:
+        facts = facts | {"logits": _answers(model).tolist()}
     if training_state is not None:
         state = state_file(target, facts["step"])
         state.parent.mkdir(exist_ok=True)

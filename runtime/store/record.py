@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from configs.settings import Settings
+from configs.settings import _ADDED, Settings
 from data._layout import RECORD
 from data.corpus import Corpus
 from data.files import write_whole
@@ -24,6 +24,7 @@ def make_record(config: ModelConfig, corpus: Corpus) -> Record:
         "tokenizer": corpus.tokenizer.digest,
         "train_tokens": corpus.train.count,
         "texts": texts_of(corpus),
+        "added_settings": {name: getattr(config, name) for name in _ADDED},
     }
 
 

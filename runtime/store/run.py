@@ -5,26 +5,28 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from configs.settings import Settings
-from data._layout import BEST, BOARD, CONFIG, LAST, LOCK, LOG, PLOT
+from data._layout import BEST, BOARD, CODE, CONFIG, LAST, LOCK, LOG, PLOT
 from data.corpus import Corpus, prepare
 from data.files import write_whole
-from data.messages import UserError, count
+from data.messages import UserError, count, note
 from model import Llama, ModelConfig
 from runtime import hardware
 from runtime.command import command_line, short
 from runtime.job import Job
-from runtime.store import checkpoint
+from runtime.store import _code, checkpoint
 from runtime.store.checkpoint import WEIGHTS, Checkpoint
 from runtime.store.record import check_same_text, make_record, read_record, write_record
 from runtime.training.optimizer import Optimizer
 from runtime.training.options import check_shape
 
-RUN_FILES = (CONFIG, LOG, BEST, LAST, BOARD, PLOT)
+RUN_FILES = (CONFIG, LOG, BEST, LAST, BOARD, PLOT, CODE)
 
 
 def new_folder(stem: str) -> Path:
@@ -96,18 +98,12 @@ class Run:
     """Every process has one, and the first of them writes."""
 
     def __init__(self, settings: Settings, resume: bool, job: Job, stack: ExitStack):
-        """Claim the folder until `stack` closes, prepare the text and build or load the model."""
+        """Claim the folder until `stack` closes, and prepare the text."""
         self.job, self.writes = job, job.rank == 0
         self.folder = job.ask_first(lambda: claim(settings, resume, stack))
         self.last, self.best = self.folder / LAST, self.folder / BEST
         with job.together():
             self.load(settings, resume)
-        start = self.step, self.record, self.micro_batch
-        if any(other != start for other in job.gather(start)):
-            raise UserError(
-                "the processes differ in their text, checkpoint or memory; give every machine the "
-                "same text, the run's folder on shared storage, and one --micro-batch-size"
-            )
 
     def load(self, settings: Settings, resume: bool) -> None:
         self.step = saved_step(self.folder) if resume else 0
@@ -118,20 +114,51 @@ class Run:
         self.best_facts = checkpoint.read_facts(self.best / WEIGHTS) if has_best else {}
 
         source = self.last if self.step else settings.init_from
-        start, self.corpus, self.config = prepare_start(settings, source, self.job.size)
+        self.start, self.corpus, self.config = prepare_start(settings, source, self.job.size)
+        self._earlier = read_record(self.folder) if resume else {}
         if resume:
-            check_same_text(read_record(self.folder), self.corpus, settings)
+            check_same_text(self._earlier, self.corpus, settings)
         self.record = make_record(self.config, self.corpus)
         self.micro_batch = hardware.micro_batch(settings, self.config, self.job.size)
         self.settings = replace(settings, compile=hardware.choose_compile(settings, self.config))
-        if start:  # a published model keeps its longer context
-            context = max(settings.context, start.config.context)
-            self.model = start.load(context=context, dropout=settings.dropout).train()
-        else:
-            self.model = Llama(self.config, settings.seed)
+
+    def restore(self, model_class: type[Llama] = Llama) -> Llama | None:
+        """The model of the checkpoint that the run starts from, if there is one."""
+        if not self.start:
+            return None
+        # A published model keeps its longer context.
+        context = max(self.settings.context, self.start.config.context)
+        return self.start.load(
+            "cpu", model_class, context=context, dropout=self.config.dropout
+        ).train()
+
+    @cached_property
+    def model(self) -> Llama:
+        """Unless `train` has set it."""
+        return self.restore() or _code.build(Llama, self.config, self.settings.seed)
+
+    def _record_model(self) -> None:
+        self.record["parameters"] = sum(p.numel() for p in self.model.parameters())
+        code = _code.version_of(type(self.model))
+        before = self._earlier.get("code", _code.STOCK) if self._earlier else code
+        if not before.endswith(code):  # its logits are the same, or it would not have loaded
+            if self.best_facts and not self.step:
+                raise UserError(f"model.py has changed since {self.folder} began; start a new run")
+            note(f"model.py has changed since step {self.step:,}; the run keeps both versions")
+            before = f"{before} then {code}" if self.step else code
+        self.record["code"] = before
+        self.job.expect_unused_parameters(code != _code.STOCK)
 
     def begin(self, optimizer: Optimizer) -> None:
         """Take up the optimizer's and the fp16 scaler's saved state, and record the settings."""
+        self._record_model()
+        start = self.step, self.record, self.micro_batch
+        if any(other != start for other in self.job.gather(start)):
+            raise UserError(
+                "the processes differ in their text, model.py, checkpoint or memory; give every "
+                "machine the same files, the run's folder on shared storage, and one "
+                "--micro-batch-size"
+            )
         with self.job.together():
             if self.step:
                 state = checkpoint.read_tensors(checkpoint.state_file(self.last, self.step))
@@ -141,19 +168,23 @@ class Run:
             if self.writes:
                 write_record(self.folder, self.record)
                 write_whole(self.folder / CONFIG, self.settings.to_toml())
+                _code.keep_copy(self.folder, type(self.model))
 
     def mark_diverged(self, step: int) -> None:
         self.job.ask_first(lambda: write_record(self.folder, self.record | {"diverged": step}))
 
     def save_if_best(self, step: int, scores: dict[str, float]) -> None:
-        if self.writes and scores["val_loss"] < self.best_facts.get("val_loss", math.inf):
+        if scores["val_loss"] < self.best_facts.get("val_loss", math.inf):
             self.best_facts = {"step": step, **scores}
-            checkpoint.save(self.best, self.model, self.corpus.tokenizer, self.best_facts)
+            self._save(self.best, self.best_facts)
 
     def save_last(self, step: int, optimizer: Optimizer, elapsed: float) -> None:
-        if self.writes:
-            scaler = self.job.accelerator.scaler
-            facts = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
-            state = optimizer.named_state()
-            checkpoint.save(self.last, self.model, self.corpus.tokenizer, facts, state)
+        scaler = self.job.accelerator.scaler
+        facts = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
+        self._save(self.last, facts, optimizer.named_state())
         self.step = step
+
+    def _save(self, folder: Path, facts: dict, state: dict[str, Tensor] | None = None) -> None:
+        with self.job.together():
+            if self.writes:
+                checkpoint.save(folder, self.model, self.corpus.tokenizer, facts, state)

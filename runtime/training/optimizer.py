@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from configs.settings import Settings
+from configs.settings import OptimizationSettings, Settings
 from model import Linear, Llama
 
 # Each row (a, b, c) is the polynomial ax + bx³ + cx⁵ that is closest to 1, at its worst point, on
@@ -38,7 +38,7 @@ def default_lr(settings: Settings) -> float:
     return float(f"{lr / 5 if settings.init_from else lr:.2g}")
 
 
-def schedule(step: int, settings: Settings) -> float:
+def schedule(step: int, settings: OptimizationSettings) -> float:
     """The share of the peak rate at a step, from 1 to `steps`: up, level, then down."""
     rising = step / max(1, settings.warmup * settings.steps)
     falling = (settings.steps - step + 1) / max(1, settings.decay * settings.steps)
@@ -50,11 +50,15 @@ class Optimizer(torch.optim.AdamW):
 
     def __init__(self, model: Llama, settings: Settings):
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        linears = [module for module in model.layers.modules() if isinstance(module, Linear)]
-        parts = {linear.weight: list(linear.parts.values()) for linear in linears}
+        parts: dict[Tensor, list[int]] = {}  # the blocks' matrices, and the rows of their parts
+        for module in model.layers.modules():
+            if isinstance(module, Linear) and module.weight in self.names:
+                parts[module.weight] = list(module.parts.values())
+            elif isinstance(module, nn.Linear) and module.weight in self.names:
+                parts[module.weight] = [module.out_features]
         muon, decay = settings.optimizer == "muon", settings.weight_decay
-        embeddings = [p for p in self.names if p.ndim == 2 and p not in parts]
-        gains = [p for p in self.names if p.ndim == 1]
+        embeddings = [p for p in self.names if p.ndim > 1 and p not in parts]  # and other tables
+        gains = [p for p in self.names if p.ndim < 2]
         ratio = 0.5 if muon else 1.0
         groups = [
             {"params": list(parts), "ratio": 1.0, "weight_decay": decay},
@@ -81,7 +85,8 @@ class Optimizer(torch.optim.AdamW):
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for parameter, sizes in self.muon_parts.items():
             gradient, parameter.grad = parameter.grad, None
-            assert gradient is not None
+            if gradient is None:  # frozen, or not used in this step
+                continue
             if not self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
             momentum = self.state[parameter]["momentum"].lerp_(gradient, 1 - self.momentum)

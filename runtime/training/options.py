@@ -1,20 +1,32 @@
 """A run's settings, laid together from defaults, a file or an earlier run, and flags."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from configs.flags import parse_train_flags
-from configs.settings import Settings, flag, read_config
+from configs.flags import Start, parse_train_flags
+from configs.settings import _ADDED, TYPES, Settings, _read_toml, _typed, flag, read_config
 from data._layout import CONFIG
 from data.messages import UserError
 from data.sources import absolute
 from model import ModelConfig
 from runtime import hardware
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.record import read_record
 from runtime.training.optimizer import default_lr
 
-SHAPE = ("ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
+SHAPE = (
+    "ffn",
+    "dim",
+    "layers",
+    "heads",
+    "kv_heads",
+    "ffn_dim",
+    "tie_embeddings",
+    "rope_theta",
+    *_ADDED,
+)
 # What leaves the result alone, or is checked through the text that it leads to.
 TEXT = {"data", "val_data", "text_field", "encoding", "max_bytes", "val_bytes"}
 LAYOUT = {"micro_batch_size", "device", "precision", "compile"}
@@ -23,20 +35,28 @@ OUTPUT = {"out", "log_every", "eval_every", "save_every", "dry_run"}
 
 def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
     """The checked settings, and whether they resume a run."""
-    start, flags = parse_train_flags(argv, Settings())
+    start = parse_train_flags(argv, Settings())[0]
+    return _settle(start, lambda base: parse_train_flags(argv, base)[1], preset)
+
+
+def _settle(
+    start: Start, overlay: Callable[[Settings], Settings], preset: str = "default"
+) -> tuple[Settings, bool]:
+    """`overlay` lays what the user gave, as flags or as keywords, over other settings."""
+    flags = overlay(Settings())
     if start.resume is not None:
         if start.config or flags.out:
             raise UserError(
                 "--resume takes its settings and folder from the run: no --config or --out"
             )
-        return resumed(argv, Path(start.resume).expanduser()), True
+        return _resumed(overlay, Path(start.resume).expanduser()), True
     values = read_config(start.config or preset)
     if source := flags.init_from or values.get("init_from"):
         config = Checkpoint.open(source).config
         defaults = read_config("finetune") | shape_of(config) | {"vocab_size": config.vocab_size}
         defaults["context"] = min(defaults["context"], config.context)
         values = defaults | (values if start.config else {})
-    settings = parse_train_flags(argv, Settings(**values))[1]
+    settings = overlay(Settings(**values))
     if source:
         check_shape(settings, config, source)
         if (settings.vocab_size, settings.ffn_multiplier, settings.multiple_of) != (
@@ -68,16 +88,24 @@ def describe_changes(before: Settings, after: Settings, free: set[str]) -> str:
 def read_run_settings(run: Path) -> Settings:
     if not (run / CONFIG).is_file():
         raise UserError(f"{run} is not a run: it has no config.toml")
-    return replace(Settings(**read_config(run / CONFIG)), out=str(run))
+    values = _read_toml(run / CONFIG)
+    if unknown := values.keys() - TYPES.keys():  # such as fields that model.py no longer has
+        for name in unknown & read_record(run).get("added_settings", {}).keys():
+            del values[name]
+    return replace(Settings(**_typed(values, run / CONFIG)), out=str(run))
 
 
 def resumed(argv: list[str], run: Path) -> Settings:
+    return _resumed(lambda base: parse_train_flags(argv, base)[1], run)
+
+
+def _resumed(overlay: Callable[[Settings], Settings], run: Path) -> Settings:
     base = saved = read_run_settings(run)
     if saved.device not in hardware.devices():
         base = replace(base, device="auto")
-    if hardware.choose_device(parse_train_flags(argv, base)[1].device) != saved.device:
+    if hardware.choose_device(overlay(base).device) != saved.device:
         base = replace(base, precision="auto", compile="auto")  # chosen for the other device
-    settings = resolve(parse_train_flags(argv, base)[1])
+    settings = resolve(overlay(base))
     if changes := describe_changes(saved, settings, {"steps"} | TEXT | LAYOUT | OUTPUT):
         raise UserError(f"cannot resume {run} with other settings: {changes}")
     return settings

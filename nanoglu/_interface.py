@@ -1,0 +1,117 @@
+"""Training and generating from Python, with the settings and checks of the commands."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from analysis.logs import Line, read_log
+from configs.flags import Start
+from configs.settings import _typed
+from data.messages import UserError
+from data.tokenizer import Tokenizer
+from model import FFNS, Llama, ModelConfig, Variant
+from runtime import hardware
+from runtime.generation import Sampling, stream
+from runtime.store.checkpoint import Checkpoint
+from runtime.training import summary
+from runtime.training.options import _settle
+from train import train
+
+__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
+
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    metrics: list[Line] = field(repr=False)  # the rows of metrics.jsonl
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Llama = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+
+    def generate(
+        self,
+        prompt: str = "",
+        max_new_tokens: int = Sampling.max_new_tokens,
+        *,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+    ) -> str:
+        """The prompt and what follows it, as sample.py would print them."""
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        how = Sampling(prompt, max_new_tokens, temperature, top_k, top_p, 1, stops, seed)
+        how.check()
+        return prompt + "".join(text for _, text in stream(self.model, self.tokenizer, how))
+
+
+def fit(
+    *,
+    model: type[Llama] = Llama,
+    config: Place | None = None,
+    resume: Place | None = None,
+    **flags: Any,
+) -> Trained | None:
+    """Train as train.py does, with any of its flags as a keyword. A dry run returns nothing."""
+    _check_class(model)
+    given = _typed(flags, "nanoglu.fit")
+    start = Start(*(os.fspath(place) if place else None for place in (config, resume)))
+    with _leaving_no_trace():
+        settings, resumes = _settle(start, lambda base: replace(base, **given))
+        if settings.dry_run:
+            print(summary.describe_dry_run(settings))
+            return None
+        folder = train(settings, resumes, model_class=model).folder.absolute()
+    return Trained(folder, read_log(folder))
+
+
+def load(path: Place, *, model: type[Llama] = Llama, device: str = "auto") -> Loaded:
+    """Open a run (meaning its best/), a checkpoint folder or a Hub name."""
+    _check_class(model)
+    checkpoint = Checkpoint.open(os.fspath(path))
+    return Loaded(checkpoint.load(hardware.choose_device(device), model), checkpoint.tokenizer)
+
+
+def _check_class(model: object) -> None:
+    if not (isinstance(model, type) and issubclass(model, Llama)):
+        raise UserError("model= takes a subclass of nanoglu.Llama: the class, not an instance")
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Put back what training sets for the whole process."""
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    shared = [kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)]
+    kept = [(state, dict(state)) for state in (*shared, os.environ)]
+    strict = torch.are_deterministic_algorithms_enabled()
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.use_deterministic_algorithms(strict, warn_only=warns)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+        torch.set_float32_matmul_precision(precision)
+        torch.set_num_threads(threads)
+        for state, values in kept:
+            for name in state.keys() - values.keys():
+                del state[name]
+            state.update(values)

@@ -1,0 +1,296 @@
+"""Edit a copy of model.py as a researcher would, and run the real commands on it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import forked
+import pytest
+import torch
+from helpers import ROOT, TINY, assert_same_run, column, copy_project, refusal, words
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
+
+import sample
+from runtime.store import _code
+
+STEADY = "--warmup 0 --decay 0"  # so that a run extended to N steps equals one planned for N
+BLOCK_END = "        self.dropout = config.dropout\n"
+FFN_HALF = "return x + self.drop(self.mlp(self.post_attention_layernorm(x)))"
+LOSS = "F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())"
+MASK = "return F.scaled_dot_product_attention(q, k, v, mask, is_causal=T == S, enable_gqa=True)"
+WINDOW = (
+    "mask = torch.ones(T, S, dtype=torch.bool).tril(S - T).triu(S - T - 23)\n"
+    "    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)"
+)
+# Greedy text and the held-out loss, from nothing but the forward pass of the clone's model.py.
+PLAIN = """
+import json, sys, torch
+from data.corpus import prepare
+from runtime.checkpoint import Checkpoint
+from runtime.options import read_run_settings
+from pathlib import Path
+saved = Checkpoint.open("run")
+model, tokenizer = saved.load(), saved.tokenizer
+ids = tokenizer.encode("A heron")
+for _ in range(26):
+    ids.append(model(torch.tensor([ids]))[0, -1].argmax().item())
+val = prepare(read_run_settings(Path("run")), tokenizer).val
+text, nats = torch.from_numpy(val.read(0, val.count)), 0
+for first in range(0, len(text) - 1, 32):
+    window = text[first : first + 33]
+    logits = model(window[None, :-1])[0]
+    nats += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+count = sum(p.numel() for p in model.parameters())
+print(json.dumps(["".join(map(tokenizer.decoder(), ids)), nats / (len(text) - 1), count]))
+"""
+
+
+class Clone:
+    def __init__(self, text):
+        self.root, self.small = copy_project("clone"), words(TINY, "--data", text)
+
+    def edit(self, *pairs):
+        source = (self.root / "model.py").read_text("utf-8")
+        for old, new in pairs:
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        (self.root / "model.py").write_text(source, "utf-8")
+
+    def revert(self):
+        shutil.copy(ROOT / "model.py", self.root)
+
+    def run(self, script, *flags):
+        done = forked.python(words(self.root / f"{script}.py", *flags))
+        assert done.code == 0, done.err
+        return done
+
+    def refusal(self, script, *flags):
+        done = forked.python(words(self.root / f"{script}.py", *flags))
+        assert done.code == 1 and "Traceback" not in done.err, done.err
+        return done.err.rpartition("error: ")[2]
+
+    def train(self, *flags):
+        return self.run("train", self.small, *flags)
+
+    def compare(self, *flags):
+        return self.run("compare", self.small, "--steps 3 --layers 1 --seeds 1", *flags)
+
+    def assert_commands_run_the_plain_model(self):
+        (self.root / "plain.py").write_text(PLAIN)
+        text, loss, count = json.loads(self.run("plain").out)
+        greedy = "run --temperature 0 --max-new-tokens 26", ["--prompt", "A heron"]
+        assert self.run("sample", *greedy).out == text + "\n"
+        scored = json.loads(self.run("eval", "run --json").out)["val_loss"]
+        assert scored == min(column("run", "val_loss")) == pytest.approx(loss, rel=1e-5)
+        assert json.loads(Path("run/run.json").read_text())["parameters"] == count
+        return count
+
+
+@pytest.fixture
+def clone(text):
+    return Clone(text)
+
+
+def assert_passes_for_no_llama(clone):
+    with pytest.raises(ValueError, match="nanoglu"):
+        AutoModelForCausalLM.from_pretrained("run/best")
+    with pytest.raises(KeyError, match="model.py"):
+        LlamaForCausalLM.from_pretrained("run/best")
+    assert "model.py" in clone.refusal("export", "run --out a.gguf")
+    assert "model.py" in refusal(sample.main, ["run"])  # the stock code
+
+
+def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_resumed(
+    clone, trained
+):
+    added = """
+        self.scale = nn.Parameter(torch.tensor(1.0))
+        self.gains = nn.Parameter(torch.ones(1, config.dim))
+        self.cube = nn.Parameter(0.1 * torch.randn(1, 1, config.dim))
+        self.unset = nn.Parameter(torch.empty(config.dim, config.dim))
+        self.unused = nn.Linear(2, 2)
+        self.first = Linear(config.dim, out=config.dim)
+        self.second = Linear(config.dim, out=config.dim)
+        self.stack = nn.Sequential(nn.Linear(config.dim, config.dim), nn.Dropout(0.1))
+        self.batch_norm = nn.BatchNorm1d(config.dim)
+        self.conv = nn.Conv1d(config.dim, config.dim, 3, padding=2, groups=config.dim)
+"""
+    forward = """h = self.post_attention_layernorm(x)
+        h = h + self.conv(self.batch_norm(h.mT))[..., :-2].mT  # which no KV cache covers
+        h = h + 0.1 * self.stack(self.second(self.first(h @ self.unset)))
+        return x + self.scale * self.gains * self.mlp(h + self.cube)"""
+    clone.edit((BLOCK_END, BLOCK_END + added), (FFN_HALF, forward))
+    said = clone.train("--out run --steps 4", STEADY).err
+    early = load_file("run/last/model.safetensors")
+    clone.run("train", "--resume run --steps 30")
+    clone.train("--out whole --steps 30 --eval-every 4", STEADY)
+    assert column("run", "train_loss") == column("whole", "train_loss")
+    late = load_file("run/last/model.safetensors")
+    torch.testing.assert_close(late, load_file("whole/last/model.safetensors"), rtol=0, atol=0)
+    assert {"model.layers.1.batch_norm.running_var", "model.layers.0.scale"} < late.keys()
+    assert all(torch.equal(early[name], late[name]) == ("unused" in name) for name in late)
+    assert (early["model.layers.0.gains"] - 1).abs().max() < 0.1
+
+    count = clone.assert_commands_run_the_plain_model()
+    each = 1 + 48 + 48 + 48**2 + 6 + 2 * 48**2 + 48 * 49 + 2 * 48 + 4 * 48
+    assert count == json.loads((trained / "run.json").read_text())["parameters"] + 2 * each
+    assert f"{count:,} parameters" in said
+    assert f"{count:,} parameters" in clone.train("--dry-run").out
+    assert_passes_for_no_llama(clone)
+
+
+SILENT_EDITS = {
+    "window": (MASK, WINDOW),
+    "residual": (FFN_HALF, FFN_HALF.replace("x + ", "x + 0.5 * ")),
+    "activation": ('"swiglu": Variant(F.silu', '"swiglu": Variant(F.mish'),
+    "rope": ("config.rope_theta**-exponents", "config.rope_theta**-exponents / 2"),
+    "clamp": ("self.activation(gate) * up", "self.activation(gate) * up.clamp(-20, 20)"),
+    "softcap": ("        if targets is None:", "        logits = 90 * (logits / 90).tanh()\n"
+                "        if targets is None:"),
+    "size": ("return self.o_proj(y)", "return self.o_proj(y) * (1 + (D > 40))"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SILENT_EDITS)
+def test_code_that_computes_something_else_cannot_open_a_checkpoint(clone, trained, name):
+    clone.edit(SILENT_EDITS[name])
+    assert "model.py" in clone.refusal("sample", trained)
+
+
+def test_an_edit_that_shows_only_far_into_the_context_is_obeyed(clone):
+    clone.edit(SILENT_EDITS["window"])
+    assert "sampling takes the plain path" in clone.train("--out run --steps 40").err
+    assert (clone.root / "model.py").read_bytes() == Path("run/model.py").read_bytes()
+    Path("run/model.py").write_text("raise SystemExit('the copy is only for reading')")
+    clone.assert_commands_run_the_plain_model()
+    assert_passes_for_no_llama(clone)
+    clone.edit(("S - T - 23", "S - T - 24"))
+    for script, flags in ("eval", "run"), ("train", "--resume run --steps 41"):
+        assert "model.py" in clone.refusal(script, flags)
+
+
+def test_the_same_function_in_other_words_is_still_a_llama(clone, trained):
+    clone.edit(("Variant(F.silu, True,", "Variant(lambda z: z * z.sigmoid(), True,"))
+    shutil.copytree(trained, "old")
+    assert "model.py has changed" in clone.run("train", "--resume old --steps 121").err
+    assert Path("old/model.py").read_bytes() == (ROOT / "model.py").read_bytes()
+    assert Path("old/model-2.py").read_bytes() == (clone.root / "model.py").read_bytes()
+    assert "plain path" not in clone.train("--out run --steps 2").err
+    assert AutoModelForCausalLM.from_pretrained("run/best").config.model_type == "llama"
+
+
+def test_a_row_that_llama_cpp_does_not_compute_is_not_exported_under_its_old_name(clone):
+    clone.edit(('Variant(F.silu, True, "silu")', 'Variant(F.mish, True, "mish")'))
+    clone.train("--out run --steps 2")
+    assert AutoModelForCausalLM.from_pretrained("run/best").config.hidden_act == "mish"
+    assert "llama.cpp" in clone.refusal("export", "run --out a.gguf")
+
+
+def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone, trained):
+    clone.edit((LOSS, LOSS + " + 1e-2 * logits.logsumexp(-1).square().mean()"))
+    assert "plain path" in clone.train("--out run --steps 3").err
+    plain = column(trained, "train_loss")[0]
+    assert column("run", "train_loss")[0] == pytest.approx(plain + 1e-2 * 5.99**2, abs=0.01)
+    clone.assert_commands_run_the_plain_model()
+
+
+def test_a_comparison_reuses_runs_only_while_the_code_is_the_same(clone):
+    clone.compare("--ffn swiglu gelu")
+    (first,) = Path("runs").iterdir()
+    clone.edit(("# GPT-2's", "# a comment"), ("Works on each position", "Acts on each position"))
+    assert "held-out loss" not in clone.compare("--ffn swiglu gelu").err  # nothing trains
+    clone.edit(("weight.zero_()", "weight.fill_(0.01)"))  # the same logits, but another start
+    assert "model.py" in clone.refusal(
+        "compare", clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", first
+    )
+    clone.compare("--ffn swiglu gelu")
+    (second,) = set(Path("runs").iterdir()) - {first}
+    runs = first / "gelu-seed0", second / "gelu-seed0"
+    assert column(runs[0], "val_loss") != column(runs[1], "val_loss")
+    assert "differ in: model.py" in clone.run("compare", *runs).out
+
+
+def test_added_fields_of_any_plain_type_are_flags_and_toml_keys(clone):
+    fields = """norm_eps: float = 1e-5
+    shift: float = 0.0
+    taps: tuple[int, ...] = (1,)
+    cap: int | None = 5
+    kind: __import__("typing").Literal["a", "b"] = "a"
+"""
+    clone.edit(("norm_eps: float = 1e-5\n", fields), ("x, cos, sin, cache", "x + self.config.shift, cos, sin, cache"))  # fmt: skip # noqa: E501
+    Path("a.toml").write_text('taps = [2, 3]\nkind = "b"\n')
+    clone.train("--out run --steps 2 --config a.toml --shift -1 --cap None")
+    stored = json.loads(Path("run/best/config.json").read_text())["nanoglu_config"]
+    assert stored.items() >= {"shift": -1, "cap": None, "kind": "b"}.items()
+    assert stored["taps"] == [2, 3]
+    clone.run("train", "--config run/config.toml --out again")
+    assert_same_run("run", "again")
+    clone.run("train", "--resume run --steps 3")
+    assert "--shift was -1.0, not 0.0" in clone.refusal("train", "--resume run --shift 0")
+    clone.edit(("shift: float", "decay: float"), ("self.config.shift", "self.config.decay"))
+    assert "decay" in clone.refusal("train", clone.small)
+
+
+def test_an_edited_default_is_the_flags_default(clone):
+    clone.edit(('ffn: str = "swiglu"', 'ffn: str = "relu"'))
+    assert "relu of width" in clone.train("--dry-run").out
+
+
+def follow(clone, heading):
+    """Make the edits and run the commands of a section of the page on changing the model."""
+    page = (ROOT / "docs/changing-the-model.md").read_text("utf-8")
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    blocks = re.findall(r"```(diff|sh)\n(.*?)```", section, re.DOTALL)
+    assert {kind for kind, _ in blocks} == {"diff", "sh"}
+    for kind, block in blocks:
+        lines = block.splitlines(keepends=True)
+        if kind == "diff":
+            clone.edit(["".join(x[1:] or x for x in lines if x[0] != out) for out in "+-"])
+            continue
+        for _, script, *flags in (line.partition("#")[0].split() for line in lines):
+            if script == "compare.py":
+                clone.compare(flags, "--out out")
+            else:
+                clone.train(flags, "--steps 20 --out run")
+    return json.loads(Path("out/results.json").read_text())["variants"]
+
+
+def test_the_pages_function(clone):
+    base, new = follow(clone, "A new activation")
+    assert base["val_loss"] != new["val_loss"]
+    folder = Path("out", new["runs"][0], "best")
+    assert AutoModelForCausalLM.from_pretrained(folder).config.hidden_act == "mish"
+
+
+def test_the_pages_learned_beta(clone):
+    base, new = follow(clone, "An activation with parameters")
+    assert new["parameters"] == base["parameters"] + 1 and base["val_loss"] != new["val_loss"]
+    betas = [w.item() for name, w in load_file("run/last/model.safetensors").items() if "beta" in name]  # fmt: skip # noqa: E501
+    assert len({1.0, *betas}) == 3
+    clone.assert_commands_run_the_plain_model()
+    assert_passes_for_no_llama(clone)
+
+
+def test_the_pages_whole_ffn(clone):
+    base, new = follow(clone, "Another kind of FFN")
+    assert new["parameters"] == pytest.approx(base["parameters"], rel=0.01)
+    assert base["val_loss"] != new["val_loss"]
+
+
+def test_the_pages_setting(clone, trained):
+    base, new = follow(clone, "A new setting")
+    assert base["val_loss"] != new["val_loss"]
+    clone.assert_commands_run_the_plain_model()
+    assert_passes_for_no_llama(clone)
+    scores = json.loads(clone.run("eval", trained, "--json").out)  # it has no such field
+    assert scores["val_loss"] == column(trained, "val_loss")[-1]
+    clone.revert()
+    runs = [Path("out", variant["runs"][0]) for variant in (base, new)]
+    clone.run("eval", runs[0])
+    assert "qk_norm (False, True)" in clone.run("compare", *runs).out
+
+
+def test_the_stock_code_is_known_as_such():
+    assert _code.version_of() == _code.STOCK, "after editing model.py for a release: STOCK_DIGEST"
