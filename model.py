@@ -9,8 +9,8 @@ W = the FFN's width and V = vocab_size.
 
 import copy
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,10 +84,12 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        # On the meta device tensors have shapes but no memory, so any size can be counted.
-        with suppress(RuntimeError), torch.device("meta"):  # unless a constructor needs values
-            return sum(p.numel() for p in Llama(self, seed=None).parameters())
-        return sum(p.numel() for p in Llama(self, seed=None).parameters())
+        try:
+            with torch.device("meta"):  # shapes without memory, so any size can be counted
+                model = Llama(self, seed=None)
+        except RuntimeError:  # a constructor needs real values
+            model = Llama(self, seed=None)
+        return sum(p.numel() for p in model.parameters())
 
     @property
     def flops_per_token(self) -> int:
@@ -97,12 +99,15 @@ class ModelConfig:
 
 
 class Linear(nn.Module):
-    """nn.Linear without a bias. Several outputs, as in Linear(D, a=3, b=5), share one matmul."""
+    """nn.Linear without a bias. Several outputs, as in Linear(D, a=3, b=5), share one matmul.
+
+    Its weight holds nothing useful until `Llama.initialize` draws it.
+    """
 
     def __init__(self, inputs: int, **outputs: int):
         super().__init__()
         self.parts = outputs  # Muon treats each part as a matrix of its own
-        self.weight = nn.Parameter(torch.empty(sum(outputs.values()), inputs))  # see initialize
+        self.weight = nn.Parameter(torch.empty(sum(outputs.values()), inputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight)  # x @ weight.T
@@ -207,9 +212,10 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
         activation, self.gated, _ = FFNS[config.ffn]
-        self.activation: Callable[[Tensor], Tensor] = (
-            activation() if isinstance(activation, type) else copy.deepcopy(activation)
-        )
+        if isinstance(activation, type):  # a module's class, which may ask for the config
+            asks = "config" in inspect.signature(activation).parameters
+            activation = activation(config) if asks else activation()
+        self.activation: Callable[[Tensor], Tensor] = copy.deepcopy(activation)
         names = ["gate_proj", "up_proj"] if self.gated else ["up_proj"]
         self.gate_up_proj = Linear(config.dim, **dict.fromkeys(names, config.width))
         self.down_proj = Linear(config.width, down_proj=config.dim)
@@ -249,7 +255,8 @@ class Llama(nn.Module):
         """With `seed=None` the matrices are left unset, for a checkpoint to fill."""
         super().__init__()
         self.config = config
-        self.embed_tokens = Linear(config.dim, embed_tokens=config.vocab_size)  # (V, D)
+        # (V, D), a row for each token. It is a Linear so that it can also be the output layer.
+        self.embed_tokens = Linear(config.dim, embed_tokens=config.vocab_size)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config)
         # Tied, the embedding also scores the output, which saves much of a small model's size.
@@ -306,7 +313,8 @@ class Llama(nn.Module):
         state = self.state_dict()
         for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
             views = {name: tensor.detach()} if name in state else {}
-            if name.endswith((".qkv_proj.weight", ".gate_up_proj.weight")):  # it keeps these apart
+            # transformers has no stacked weights: qkv_proj is stored as q_proj, k_proj and v_proj.
+            if name.endswith((".qkv_proj.weight", ".gate_up_proj.weight")):
                 parent, stacked, _ = name.rsplit(".", 2)
                 parts = getattr(self.get_submodule(f"{parent}.{stacked}"), "parts", {})
                 names = [f"{parent}.{part}.weight" for part in parts]
@@ -335,7 +343,7 @@ def _draw(weight: Tensor, name: str, seed: int) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """Two of the trainer's fast paths can be imported from here as well."""
+    """No part of the model: it keeps two imports working for programs that rely on them."""
     if name not in ("OutputLoss", "attend_by_matmuls"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from runtime.fast import _kernels

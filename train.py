@@ -61,9 +61,11 @@ class Trainer:
         run.begin(self.optimizer)  # a resumed run gets its momentum back
         # The same forward pass, with quicker kernels for its attention and its loss.
         self.shortcuts = _shortcuts.for_training(run.model, self.settings.precision, compiled)
-        # accelerate adds autocast, fp16 loss scaling and, for several processes, DDP.
+        # accelerate wraps both, to add autocast, fp16 loss scaling and, for several processes, DDP.
         self.model = self.accelerator.prepare_model(run.model)
-        self.scaled_optimizer = self.accelerator.prepare_optimizer(self.optimizer, False)
+        self.scaled_optimizer = self.accelerator.prepare_optimizer(
+            self.optimizer, device_placement=False
+        )
         self.forward = self.model
         if compiled:  # evaluation calls run.model, which stays eager
             torch.compiler.reset()  # earlier runs in this process must not use up its cache
@@ -129,7 +131,7 @@ class Trainer:
             total += loss.detach()
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
         self.optimizer.set_lr(lr)
-        self.scaled_optimizer.step()
+        self.scaled_optimizer.step()  # self.optimizer.step(), unless fp16 overflowed
         self.optimizer.zero_grad()
         return total, norm
 

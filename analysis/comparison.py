@@ -96,7 +96,7 @@ class Comparison:
                 seeds = test.seeds_needed(len(self.others))
                 variant.verdict = "no detectable difference"
                 variant.remark = (
-                    f"about {seeds} seeds would settle it"
+                    f"if it is as large as it looks, about {seeds} seeds would settle it"
                     if seeds
                     else f"{MAX_SEEDS:,} seeds would not settle it"
                 )

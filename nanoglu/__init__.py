@@ -28,6 +28,8 @@ __path__.append(str(_ROOT))
 
 
 def __getattr__(name: str) -> Any:  # so that `nanoglu --help` does not wait for torch
+    if name == "model":
+        return importlib.import_module("nanoglu.model")
     if name not in __all__:
         raise AttributeError(f"module 'nanoglu' has no attribute {name!r}")
     return getattr(importlib.import_module("nanoglu._interface"), name)

@@ -1,5 +1,6 @@
 """From a model's logits to streamed text."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ def _matches(model: Llama, way: str, length: int) -> bool:
 def _quickest_way(model: Llama) -> str:
     """The first way that matches the model: on its own weights, and once over a long text."""
     first_time, ways = model not in _ways_left, _ways_left.get(model, _WAYS)
-    with _probes.probing(model):
+    with _probes.probing(model), warnings.catch_warnings(action="ignore"):
         with suppress(Exception):  # code that works at one size only has no twin
             if first_time:
                 with _probes.scrambled(twin := _probes.narrow_twin(model).eval()):

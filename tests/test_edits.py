@@ -273,6 +273,23 @@ def test_the_pages_learned_beta(clone):
     assert_passes_for_no_llama(clone)
 
 
+def test_an_activation_that_asks_gets_the_config_and_keeps_the_fast_sampler(clone):
+    module = """class Wide(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.beta = nn.Parameter(torch.ones(config.width))
+
+    def forward(self, z):
+        return z * torch.sigmoid(self.beta * z)
+
+
+class Variant("""
+    clone.edit(("class Variant(", module), ('(F.silu, True, "silu")', "(Wide, True)"))
+    said = clone.train("--out run --steps 9").err
+    assert "plain path" not in said and "Warning" not in said
+    clone.assert_commands_run_the_plain_model()
+
+
 def test_the_pages_whole_ffn(clone):
     base, new = follow(clone, "Another kind of FFN")
     assert new["parameters"] == pytest.approx(base["parameters"], rel=0.01)

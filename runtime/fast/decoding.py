@@ -43,7 +43,8 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
     x, qkv, hidden, logits = (new(size, batch) for size in (*sizes, config.vocab_size))
     # What a product reads is stored sample by sample, which BLAS takes several times as fast.
     h, inner = new(batch, config.dim).T, new(batch, config.width).T
-    gate, up = hidden[: config.width], hidden[-config.width :]  # the same rows if there is no gate
+    # As an activation expects them, (B, W). Without a gate these two are the same numbers.
+    gate, up, gated_out = hidden[: config.width].T, hidden[-config.width :].T, inner.T
 
     # RoPE as first * (cos, sin) + second * (-sin, cos). Values take the angle 0.
     first, second = qkv.T.view(batch, -1, 2, half).split(1, 2)
@@ -64,7 +65,7 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
         return call
 
     def activating(activation: Callable[[Tensor], Tensor]) -> Call:
-        return lambda: torch.mul(activation(gate), up if gated else 1, out=inner)
+        return lambda: torch.mul(activation(gate), up if gated else 1, out=gated_out)
 
     calls: list[Call] = []
     for layer, past in zip(model.layers, cache.layers, strict=True):

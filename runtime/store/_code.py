@@ -20,7 +20,7 @@ from model import Llama, ModelConfig, _draw
 
 SOURCE = Path(definition.__file__).read_text("utf-8-sig")  # now, since it may be edited meanwhile
 STOCK = "stock"  # also what runs and comparisons mean that name no code
-STOCK_DIGEST = "94ab0b76cc9a"  # of model.py as released; change it along with that file's code
+STOCK_DIGEST = "569b5f1cb0aa"  # of model.py as released; change it along with that file's code
 
 
 def build(model_class: type[Llama], config: ModelConfig, seed: int | None) -> Llama:
