@@ -17,6 +17,7 @@ from analysis.comparison import Comparison, Result, Variant, _differing, fairnes
 from analysis.logs import read_log
 from configs.flags import parse_known
 from configs.settings import TYPES, Settings, flag, suggestion
+from data._download import hide_secrets
 from data._layout import CODE, CONFIG, PLAN, REPORT, RESULTS
 from data.files import write_whole
 from data.messages import UserError, count, note, progress
@@ -32,6 +33,8 @@ from train import Diverged, train
 
 TUNING_SEED = 1_000_000  # added to the first seed, so never among those reported
 NEUTRAL = OUTPUT | {"micro_batch_size"}  # settings that leave a run's result alone
+# Left out of a plan, so that one stored before these settings existed stays the same.
+_LATER = [("split_on", None), ("tokenizer", "bpe")]
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,11 @@ def plan_variants(flags: Flags, train_flags: list[str]) -> dict[str, Settings]:
     return variants
 
 
+def _values(settings: Settings) -> dict[str, Any]:
+    hidden = {n: tuple(map(hide_secrets, getattr(settings, n))) for n in ("data", "val_data")}
+    return asdict(settings) | hidden
+
+
 def describe_plan(
     variants: dict[str, Settings], lrs: tuple[float, ...], processes: int
 ) -> dict[str, Any]:
@@ -111,11 +119,16 @@ def describe_plan(
     sizes, passes, notes = [], 0.0, []
     for name, settings in variants.items():
         _, corpus, config = prepare_start(settings, settings.init_from, processes)
-        plan |= {f"{flag(k)} of {name}": v for k, v in asdict(settings).items() if k not in NEUTRAL}
+        values = _values(settings).items()
+        plan |= {
+            f"{flag(k)} of {name}": v
+            for k, v in values
+            if k not in NEUTRAL and (k, v) not in _LATER
+        }
         plan[f"the text of {name}"] = [
             tokens.text.digest[:12] for tokens in (corpus.train, corpus.val)
         ]
-        notes += corpus.notes
+        notes += [*corpus.notes, summary.describe_text(corpus)]
         sizes.append(config.parameters)
         passes = max(passes, settings.tokens / corpus.train.count)
     notes += [f"warning: {warning}" for warning in fairness_warnings(sizes, passes)]
@@ -147,7 +160,7 @@ def read_result(folder: Path) -> Result:
             f"{folder} has not finished: {command_line('train', '--resume', short(folder))}"
         )
     record = read_record(folder)
-    values = {CODE: record.get("code", STOCK)} | asdict(settings)
+    values = {CODE: record.get("code", STOCK)} | _values(settings)
     for name, value in record.get("added_settings", {}).items():  # model.py may have lost them
         values[name] = tuple(value) if isinstance(value, list) else value
     del values["out"]

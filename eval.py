@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import torch
@@ -16,8 +16,8 @@ from data.messages import UserError, note, progress
 from runtime import hardware
 from runtime.command import command
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.record import check_same_text, read_record
-from runtime.training import evaluation
+from runtime.store.record import _has_old_reader, check_same_text, read_record
+from runtime.training import evaluation, summary
 from runtime.training.options import read_run_settings
 
 
@@ -31,7 +31,9 @@ class Flags:
     """Score all of this text, in any form that training accepts. Without it, the run's held-out
     text."""
     text_field: str | None = None
-    """The column of a table that holds the text."""
+    """Where a table's text is: a column's name or number, or a dotted path."""
+    split_on: str | None = field(default=None, kw_only=True)
+    """Start a document at each of these. Without it, as the run did."""
     encoding: str = "utf-8"
     """The encoding of the text files."""
     max_bytes: int | None = None
@@ -63,6 +65,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
     if flags.data:
         reading = {
             "text_field": flags.text_field,
+            "split_on": flags.split_on or settings.split_on,
             "encoding": flags.encoding,
             "max_bytes": flags.max_bytes,
         }
@@ -77,17 +80,18 @@ def evaluate(flags: Flags) -> dict[str, float]:
 
     if flags.data:
         corpus = prepare(replace(settings, val_bytes=0), opened.tokenizer)
-        for line in corpus.notes:
+        for line in *corpus.notes, summary.describe_text(corpus):
             note(line)
         tokens = corpus.train
     else:
-        corpus = prepare(settings, opened.tokenizer)
-        check_same_text(read_record(folder.parent), corpus, settings)
+        record = read_record(folder.parent)
+        corpus = prepare(settings, opened.tokenizer, old_reader=_has_old_reader(record))
+        check_same_text(record, corpus, settings)
         tokens = corpus.val
     hardware.tune_process(device)
     model = opened.load(device)
     with (
-        progress("scoring", tokens.count - 1, "token", unit_scale=True) as bar,
+        progress("scoring", tokens.scored, "token", unit_scale=True) as bar,
         torch.autocast(device, hardware.DTYPES[precision], enabled=precision != "fp32"),
     ):
         nats = evaluation.total_loss(model, tokens, settings.context, on_batch=bar.update)
@@ -96,8 +100,8 @@ def evaluate(flags: Flags) -> dict[str, float]:
         "val_loss": scores["val_loss"],
         "perplexity": math.exp(min(scores["val_loss"], 700)),  # beyond that, exp overflows
         "val_bpb": scores["val_bpb"],
-        "tokens": tokens.count - 1,
-        "bytes": tokens.text.size,
+        "tokens": tokens.scored,
+        "bytes": tokens.scored_bytes,
         "context": settings.context,
     }
 

@@ -9,6 +9,7 @@ import tyro
 from torch import Tensor
 
 from configs.flags import parse
+from data._chat import ends_of, template_of
 from data.files import replacing
 from data.messages import UserError, note
 from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
@@ -97,7 +98,15 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
     writer.add_token_types(kinds)
     writer.add_bos_token_id(tokenizer.bos)
     writer.add_eos_token_id(tokenizer.eos)
-    writer.add_add_bos_token(tokenizer.encode("") == [tokenizer.bos])
+    others = ends_of(tokenizer)[1:]
+    for add, token in zip([writer.add_eot_token_id, writer.add_eom_token_id], others, strict=False):
+        add(token)
+    if others[2:]:
+        note(f"GGUF has room for three end tokens, so it lacks those with the ids {others[2:]}")
+    if template := template_of(tokenizer):
+        writer.add_chat_template(template)
+    begins = tokenizer._begins and not template  # a template writes its own
+    writer.add_add_bos_token(begins or tokenizer.encode("") == [tokenizer.bos])
 
 
 def is_smollm_tokenizer(stored: dict) -> bool:

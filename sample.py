@@ -1,6 +1,6 @@
 """Generate text from a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +8,11 @@ import tyro
 
 from configs.flags import parse
 from configs.settings import one_of
+from data._chat import template_of
 from data._layout import BEST, LAST, LOG
+from data._reading import unescape
 from data.messages import UserError, note
-from runtime import hardware
+from runtime import _dialogue, hardware
 from runtime.command import command
 from runtime.generation import Sampling, print_samples
 from runtime.store.checkpoint import Checkpoint
@@ -25,6 +27,12 @@ class Flags:
     """A run, a checkpoint folder or a Hub name. Without it, the newest run here or in runs/."""
     device: Annotated[str, one_of("device")] = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
+    interactive: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Continue each line of the input, from a terminal or a pipe."""
+    chat: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Hold a conversation, a line of the input a turn. --prompt is the first turn."""
+    system: str | None = None
+    """The system message of --chat."""
 
 
 def newest_run() -> Path:
@@ -43,7 +51,16 @@ def main(argv: list[str]) -> None:
     flags.sampling.check()
     device = hardware.choose_device(flags.device)
     checkpoint = Checkpoint.open(flags.model or newest_run())
-    config, how = checkpoint.config, flags.sampling
+    config = checkpoint.config
+    how = replace(flags.sampling, stop=tuple(map(unescape, flags.sampling.stop)))
+    if flags.chat and not template_of(checkpoint.tokenizer):
+        raise UserError(
+            "this model has no chat template; train it on conversations, or use --interactive"
+        )
+    if flags.chat and how.num_samples > 1:
+        raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
+    if flags.system and not flags.chat:
+        raise UserError("--system needs --chat")
     positions = min(
         config.context, len(how.prompt.encode(errors="replace")) + how.max_new_tokens + 1
     )
@@ -51,7 +68,14 @@ def main(argv: list[str]) -> None:
     hardware.check_fit(
         how.num_samples * (cache_size + 16 * config.vocab_size), device, "lower --num-samples"
     )
-    print_samples(checkpoint.load(device), checkpoint.tokenizer, how)
+    model, tokenizer = checkpoint.load(device), checkpoint.tokenizer
+    if flags.chat:
+        _dialogue.chat(model, tokenizer, how, flags.system)
+    elif flags.interactive:
+        for prompt in _dialogue.typed_lines(how.prompt):
+            print_samples(model, tokenizer, replace(how, prompt=prompt))
+    else:
+        print_samples(model, tokenizer, how)
 
 
 if __name__ == "__main__":

@@ -12,15 +12,15 @@ from torch import Tensor
 from configs.settings import Settings
 from data.messages import UserError, note, progress
 from model import Llama
-from runtime import hardware
+from runtime import _dialogue, hardware
 from runtime.command import command, command_line, short
 from runtime.fast import _shortcuts
-from runtime.generation import Sampling, print_samples
+from runtime.generation import Sampling
 from runtime.job import Job
 from runtime.store._code import build
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.metrics import Metrics
-from runtime.store.run import Run
+from runtime.store.run import Run, prepare_start
 from runtime.training import evaluation, summary
 from runtime.training._endings import Stopped, explained
 from runtime.training.optimizer import Optimizer, schedule
@@ -113,20 +113,20 @@ class Trainer:
         # A step's batch depends on (seed, step) alone. Processes and micro-batches only divide it.
         share = settings.batch_size // job.size
         first = (step - 1) * settings.batch_size + job.rank * share
-        starts = range(first, first + share, size)
+        starts, text = range(first, first + share, size), self.run.corpus.train
+        # The loss is a mean over the whole batch's targets. In a conversation only answers count.
+        whole = range((step - 1) * settings.batch_size, step * settings.batch_size)
+        our_targets = text.count_targets(settings.seed, whole, settings.context) / job.size
         total = torch.zeros((), device=job.device)
         for start in starts:
-            ids = self.run.corpus.train.batch(
-                settings.seed, range(start, start + size), settings.context
-            )
-            batch = job.to_device(ids)  # (size, context + 1)
-            inputs, targets = batch[:, :-1], batch[:, 1:]  # each token predicts the next
+            rows = settings.seed, range(start, start + size), settings.context
+            inputs, targets = job.to_device(text.examples(*rows))  # (size, context) each
             # Dropout follows from the seed too, which leaves no random state to save.
             torch.manual_seed(random.Random(f"dropout {settings.seed} {start}").getrandbits(32))
             with nullcontext() if start == starts[-1] else self.accelerator.no_sync(self.model):
                 with self.shortcuts:
                     loss = self.forward(inputs, targets)
-                loss = loss / len(starts)
+                loss = loss / (our_targets / text.count_targets(*rows))
                 self.accelerator.backward(loss)  # the last one averages over the processes
             total += loss.detach()
         norm = self.accelerator.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
@@ -183,13 +183,19 @@ def main(argv: list[str]) -> None:
     if settings.dry_run:
         print(summary.describe_dry_run(settings))
         return
+    if settings.prepare_only:
+        print(summary.describe_prepared(prepare_start(settings, settings.init_from, 1)[1]))
+        return
     run = train(settings, resume)
     if run.writes:
         best = Checkpoint.open(run.folder)
         note(f"\nA sample from the best checkpoint, of step {run.best_facts['step']:,}:\n")
         how = Sampling(max_new_tokens=128, seed=settings.seed)
-        print_samples(best.load(settings.device), best.tokenizer, how)
-        note(f"\nFor more: {command_line('sample', short(run.folder))}")
+        print(
+            _dialogue.sample_text(best.load(settings.device), best.tokenizer, run.corpus.val, how)
+        )
+        chat = ["--chat"] if run.corpus.chats else []
+        note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}")
 
 
 if __name__ == "__main__":

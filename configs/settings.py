@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import tomli_w
 import tyro
 
+from data._download import hide_secrets
 from data.corpus import DataSettings
 from data.messages import UserError
 from model import FFNS, ModelConfig, ffn_width
@@ -132,7 +133,13 @@ class OutputSettings:
     save_every: int = 200
     """Steps between saves of last/."""
     dry_run: bool = False
-    """Print the model's size, FLOPs and memory, and stop."""
+    """Print the model's size, FLOPs and memory and the text's first lines, and stop."""
+    keep_every: int | None = field(default=None, kw_only=True)
+    """Also keep a checkpoint every this many steps, as step-N/."""
+    log_with: tuple[str, ...] = field(default=(), kw_only=True)
+    """Trackers of accelerate to log to as well, such as wandb."""
+    prepare_only: bool = field(default=False, kw_only=True)
+    """Put the text's tokens in the cache, which can be copied to another machine, and stop."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +176,8 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
             raise UserError(f"--context can be at most {MAX_CONTEXT}")
         if self.model_config().ffn_dim == 0:
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
+        if self.split_on == "":
+            raise UserError("--split-on cannot be empty")
         try:
             "".encode(self.encoding)
         except LookupError:
@@ -185,7 +194,8 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
 
     def to_toml(self) -> str:
         """Without `out`, so that the file repeats the run in a new folder."""
-        values = asdict(self) | {"out": None, "dry_run": None}
+        values = asdict(self) | {"out": None, "dry_run": None, "prepare_only": None}
+        values |= {name: [*map(hide_secrets, getattr(self, name))] for name in ("data", "val_data")}
         values |= {name: "None" for name in _ADDED if values[name] is None}  # TOML has no null
         return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
 

@@ -1,5 +1,8 @@
 """The names of the files that commands write. They stand here, since every layer meets them."""
 
+import re
+from collections.abc import Collection
+
 # A run
 CONFIG = "config.toml"
 RECORD = "run.json"
@@ -15,3 +18,20 @@ LOCK = ".lock"
 PLAN = "plan.json"
 REPORT = "report.md"
 RESULTS = "results.json"
+
+WRITTEN = re.compile(
+    "|".join(map(re.escape, [CONFIG, RECORD, LOG, BOARD, PLOT, BEST, LAST, PLAN, REPORT, RESULTS]))
+    + r"|model(-\d+)?\.py|step-\d+|samples\.txt"
+)
+_SIGNS = (
+    (RECORD, CONFIG),
+    (RECORD, LOCK),
+    (PLAN, LOCK),
+    (REPORT, RESULTS, PLOT),
+    ("config.json", "model.safetensors"),
+)
+
+
+def is_output(names: Collection[str]) -> bool:
+    """Whether a folder with these files is a run, a comparison or a checkpoint."""
+    return any(all(name in names for name in sign) for sign in _SIGNS)

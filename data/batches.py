@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ class Tokens:
         self.dtype = token_type(vocab_size)
         self.file = path.open("rb", buffering=0)
         self.count = path.stat().st_size // self.dtype.itemsize
+        self.scored, self.scored_bytes = self.count - 1, text.size  # what the loss covers
 
     def __del__(self) -> None:
         self.file.close()
@@ -47,6 +49,21 @@ class Tokens:
             offset = keys.randrange(self.count)
             batch.append(self.read(offset + context * shuffle(index, windows, keys), context + 1))
         return np.stack(batch)
+
+    def examples(self, seed: int, rows: range, context: int) -> NDArray[np.int64]:
+        """Inputs and targets, (2, rows, context): each token is to predict the next."""
+        batch = self.batch(seed, rows, context)
+        return np.stack([batch[:, :-1], batch[:, 1:]])
+
+    def count_targets(self, seed: int, rows: range, context: int) -> int:
+        return len(rows) * context
+
+    def all_examples(self, context: int, rows: int, share: slice) -> Iterator[NDArray[np.int64]]:
+        """A share of the batches that together hold every target once."""
+        batches = islice(self.in_order(context, rows), share.start, share.stop, share.step)
+        for start, count, length in batches:
+            ids = self.read(start, count * length + 1)
+            yield np.stack([ids[:-1], ids[1:]]).reshape(2, count, length)
 
     def in_order(self, context: int, rows: int) -> Iterator[tuple[int, int, int]]:
         """(start, rows, length) of batches that make every token but the first a target once."""

@@ -6,34 +6,41 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_dir
 
-from data import sources, text
+from data import _cache, _chat, _overlap, _packing, sources, text
+from data._conversations import messages_of
+from data._download import Dropped, hide_secrets
+from data._finding import Loose, Missing
+from data._reading import Reading, few, unescape
 from data.batches import Tokens, token_type
 from data.files import replacing, write_whole
 from data.messages import UserError, count, note, progress
 from data.tokenizer import OwnTokenizer, Tokenizer
 
-CACHE_VERSION = 1  # part of every key: raise it when the same input should give other tokens
+CACHE_VERSION = 2  # part of every key: raise it when the same input should give other tokens
 
 
 @dataclass(frozen=True)
 class DataSettings:
     data: tuple[str, ...] = ()
-    """Files, folders, globs, URLs, or Hub datasets as owner/name[:config[:split]]. Without it,
-    the source of Python's standard library."""
+    """Files, folders, archives, globs, URLs, or Hub datasets as owner/name[:config[:split]].
+    Without it, the source of Python's standard library."""
     val_data: tuple[str, ...] = ()
     """Held-out text. Without it, 10% of --data is split off."""
     text_field: str | None = None
-    """The column of a table that holds the text, if not 'text' or the only text column."""
+    """Where a table's text is: a column's name or number, or a dotted path such as data.text."""
+    split_on: str | None = field(default=None, kw_only=True)
+    """Start a document at each of these, such as a newline (\\n) or <|endoftext|>."""
     encoding: str = "utf-8"
     """The encoding of the text files."""
     max_bytes: int | None = None
@@ -42,6 +49,9 @@ class DataSettings:
     """Hold out no more than this much, so that evaluation stays cheap."""
     vocab_size: int = 4096
     """Tokens to learn. A small text gives fewer, a large alphabet more."""
+    tokenizer: str = field(default="bpe", kw_only=True)
+    """bpe learns --vocab-size tokens, chars has one for each character, and a run, checkpoint
+    folder or Hub name lends its own."""
 
     def __post_init__(self) -> None:
         for name in "data", "val_data":  # a string or a Path is one source, not many letters
@@ -56,65 +66,142 @@ class Corpus:
     train: Tokens
     val: Tokens
     notes: list[str]  # for the user: what was left out, skipped or capped
+    shapes: str = ""  # the columns or shapes that were read
+
+    @property
+    def chats(self) -> bool:
+        return isinstance(self.train, _packing.Packed)
 
 
-def prepare(settings: DataSettings, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached."""
-    train, val, notes = find_sources(settings)
-    folder = Path(os.environ.get("NANOGLU_CACHE") or user_cache_dir("nanoglu"))
+def prepare(
+    settings: DataSettings,
+    tokenizer: Tokenizer | None = None,
+    *,
+    old_reader: bool = False,
+    portable: bool = False,
+) -> Corpus:
+    """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached.
+
+    A `portable` result is also found, by its sources' names, where they are missing.
+    """
+    folder, reading = _cache.folder(), Reading(unescape(settings.split_on or ""), old_reader)
     folder.mkdir(parents=True, exist_ok=True)
-    stamps, settled = stamp(train + val)
-    reading = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-    job = key(stamps, len(train), reading)
-    index, scratch = folder / f"{job}.json", folder / f"{job}.scratch"
+    how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
+    options = [*how, settings.split_on, old_reader]
+    names = [
+        [Path(hide_secrets(n)).name for n in given] for given in (settings.data, settings.val_data)
+    ]
+    by_name, missing = key(names, options), None
+    try:
+        train, val, notes = find_sources(settings, reading)
+        stamps, settled = stamp(train + val)
+        job = key(stamps, len(train), [isinstance(s, Loose) for s in train + val], options)
+    except Missing as error:
+        if not (folder / f"{by_name}.json").exists():
+            raise
+        job, missing, settled = by_name, error, False
+        notes = [f"{error}, so the tokens are those that --prepare-only made under that name"]
 
-    @cache
-    def read_text() -> dict:
-        """Write train.txt and val.txt. It runs only when something is missing from the cache."""
-        summary = read_and_split(train, val, settings, scratch)
-        if known and known["texts"] != summary["texts"]:
-            index.unlink()
-            raise UserError("the text has changed since it was cached; run the command again")
-        return summary
+    with wait_for(folder / f"{job}.lock"), _workspace(folder, job) as (scratch, reading.downloads):
+        index = folder / f"{job}.json"
+        known = json.loads(index.read_bytes()) if _cache.is_sound(index, scratch) else None
 
-    with wait_for(folder / f"{job}.lock"):
-        scratch.mkdir(exist_ok=True)
-        try:
-            known = json.loads(index.read_bytes()) if index.exists() else None
-            summary = known or read_text()
-            texts = {name: text.Text(**values) for name, values in summary["texts"].items()}
-            if tokenizer is None:
-                path = folder / f"{key(texts['train'].digest, settings.vocab_size)}.model"
-                if not path.exists():
-                    read_text()
-                    write_whole(path, train_tokenizer(scratch / "train.txt", settings), scratch)
-                tokenizer = OwnTokenizer(path.read_bytes())
-            tokens = {}
-            for name, content in texts.items():
-                vocabulary = tokenizer.digest, tokenizer.bos, tokenizer.eos
-                path = folder / f"{key(content.digest, vocabulary)}.tokens"
-                if not path.exists():
-                    read_text()
-                    with replacing(path, scratch) as partial:
-                        tokenize(scratch / f"{name}.txt", tokenizer, partial)
+        @cache
+        def read_text() -> dict:
+            """Write train.txt and val.txt. It runs only when the cache lacks something."""
+            if missing:
+                raise UserError(f"{missing}, and what --prepare-only made does not fit these flags")
+            summary = read_and_split(train, val, settings, scratch, reading)
+            if known and known["texts"] != summary["texts"]:
+                index.unlink()
+                raise UserError("the text has changed since it was cached; run the command again")
+            return summary
+
+        def cached(name: str, write: Callable[[Path], object]) -> Path:
+            if not _cache.is_sound(folder / name, scratch):
+                read_text()
+                with replacing(folder / name, scratch) as target:
+                    write(target)
+                _cache.seal(folder / name, scratch)
+            return folder / name
+
+        summary = known or read_text()
+        texts = {name: text.Text(**values) for name, values in summary["texts"].items()}
+        if tokenizer is None:
+            kind = "chars" if settings.tokenizer == "chars" else settings.vocab_size
+            learn = partial(train_tokenizer, scratch / "train.txt", settings)
+            path = cached(
+                f"{key(texts['train'].digest, kind)}.model", lambda p: p.write_bytes(learn())
+            )
+            tokenizer = OwnTokenizer(path.read_bytes())
+        vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
+        if summary["conversations"]:
+            tokenizer = _chat.for_conversations(tokenizer)
+            vocabulary += _chat.template_of(tokenizer), _chat.ends_of(tokenizer)
+        tokens: dict[str, Tokens] = {}
+        for name, content in texts.items():
+            file, source = f"{key(content.digest, vocabulary)}.tokens", scratch / f"{name}.txt"
+            if summary["conversations"]:
+                path = cached(file, partial(_packing.tokenize, source, tokenizer))
+                tokens[name] = _packing.Packed(path, content)
+            else:
+                path = cached(
+                    file, partial(tokenize, source, tokenizer, kept=reading.downloads / file)
+                )
                 tokens[name] = Tokens(path, tokenizer.size, content)
-            if settled and not known:
-                write_whole(index, json.dumps(summary), scratch)
-        finally:
-            shutil.rmtree(scratch)
-    return Corpus(tokenizer, tokens["train"], tokens["val"], notes + summary["notes"])
+        for name, wanted in (job, settled and not known), (by_name, portable):
+            if wanted:
+                write_whole(folder / f"{name}.json", json.dumps(summary), scratch)
+                _cache.seal(folder / f"{name}.json", scratch)
+    return Corpus(
+        tokenizer, tokens["train"], tokens["val"], notes + summary["notes"], summary["shapes"]
+    )
+
+
+@contextmanager
+def _workspace(folder: Path, job: str) -> Iterator[tuple[Path, Path]]:
+    """A folder that is always removed, and one that outlasts an interruption."""
+    scratch, kept = folder / f"{job}.scratch", folder / f"{job}.partial"
+    scratch.mkdir(exist_ok=True)
+    keeping = False
+    try:
+        yield scratch, kept
+    except (Dropped, KeyboardInterrupt):
+        if keeping := kept.exists() and any(path.stat().st_size for path in kept.iterdir()):
+            note(f"the same command goes on from what {kept} holds")
+        raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if not keeping:
+            shutil.rmtree(kept, ignore_errors=True)
+
+
+def _preview(settings: DataSettings) -> tuple[str, str, list[str]]:
+    """The shapes, the first document and the notes of the text's beginning, without tokenizing."""
+    reading = Reading(unescape(settings.split_on or ""))
+    train, _, notes = find_sources(settings, reading)
+    with TemporaryDirectory() as folder:
+        path, cap = Path(folder, "head"), min(settings.max_bytes or 2**20, 2**20)
+        head = text.gather(train, settings.text_field, settings.encoding, cap, path, reading)
+        first = path.read_bytes()[: list(head.lengths())[0]].decode()
+    if first.startswith("\0"):
+        first = "\n".join(f"{m['role']}: {m['content']}" for m in messages_of(first))
+    return reading.describe(), first, notes + reading.take_notes(head.size)
 
 
 def find_sources(
-    settings: DataSettings,
+    settings: DataSettings, reading: Reading | None = None
 ) -> tuple[list[sources.Source], list[sources.Source], list[str]]:
-    train, left_out = sources.find(settings.data, settings.encoding)
-    val, more = sources.find(settings.val_data, settings.encoding)
-    notes = []
-    if left_out := left_out + more:
-        names = ", ".join(path.name for path in left_out[:5]) + (", ..." if left_out[5:] else "")
-        notes.append(f"left out {count(len(left_out), 'hidden or binary file')}: {names}")
-    if shared := set(train) & set(val):
+    reading = reading or Reading()
+    train, _ = sources.find(settings.data, settings.encoding, reading)
+    val, _ = sources.find(settings.val_data, settings.encoding, reading)
+    notes = reading.take_notes()
+
+    def identity(source: sources.Source) -> object:
+        return source.resolve() if isinstance(source, Path) and not reading.old else source
+
+    held = set(map(identity, val))
+    if shared := {source for source in train if held and identity(source) in held}:
         train = [source for source in train if source not in shared]
         if not train:
             raise UserError("--val-data is all of --data; held-out text must be other text")
@@ -130,7 +217,7 @@ def stamp(found: Sequence[sources.Source]) -> tuple[list[object], bool]:
     stamps: list[object] = []
     newest = 0.0
     for source in found:
-        stamps.append(str(source))
+        stamps.append(hide_secrets(str(source)))
         for path in sources.local_files(source):
             status = path.stat()
             stamps.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -153,51 +240,91 @@ def wait_for(path: Path) -> FileLock:
 
 
 def read_and_split(
-    train: list[sources.Source], val: list[sources.Source], settings: DataSettings, scratch: Path
+    train: list[sources.Source],
+    val: list[sources.Source],
+    settings: DataSettings,
+    scratch: Path,
+    reading: Reading | None = None,
 ) -> dict:
+    reading = reading or Reading()
+
     def gather(found: list[sources.Source], name: str, cap: int | None) -> text.Gathered:
-        return text.gather(found, settings.text_field, settings.encoding, cap, scratch / name)
+        return text.gather(
+            found, settings.text_field, settings.encoding, cap, scratch / name, reading
+        )
 
     given = gather(val, "given.raw", settings.val_bytes) if val else None
+    reading.shapes.clear()
     whole = gather(train, "whole.raw", settings.max_bytes)
     tenth = math.ceil(whole.size * text.HELD_OUT)
     budget = 0 if given else min(tenth, settings.val_bytes)
     kept, held = text.split(whole, budget, scratch / "train.txt", scratch / "val.txt")
     if given:
         held, _ = text.split(given, 0, scratch / "val.txt", scratch / "nothing.txt")
-    notes = []
+    if not kept.size:
+        raise UserError("no text is left to train on; give more text")
+    notes = reading.take_notes(whole.size)
     if skipped := whole.skipped + (given.skipped if given else 0):
         notes.append(f"skipped {count(skipped, 'empty document')}")
     if whole.capped:
-        notes.append(f"stopped reading at --max-bytes {settings.max_bytes}")
+        unread = f"; nothing was read of {few(whole.unread)}" if whole.unread else ""
+        notes.append(f"stopped reading at --max-bytes {settings.max_bytes}{unread}")
     if given.capped if given else 0 < budget < tenth:
         notes.append(f"held-out text is capped at --val-bytes {settings.val_bytes}")
-    return {"texts": {"train": asdict(kept), "val": asdict(held)}, "notes": notes}
+    shared, checked = _overlap.shared_bytes(scratch / "train.txt", scratch / "val.txt")
+    if given and not reading.old and shared > max(checked / 2, 0.99 * checked - _overlap.WINDOW):
+        raise UserError("--val-data is a copy of text in --data; held-out text must be other text")
+    if shared:
+        share = f"{shared / checked:.1%}" if shared > checked / 1000 else "under 0.1%"
+        notes.append(f"{share} of the held-out text also occurs in the training text")
+    return {
+        "texts": {"train": asdict(kept), "val": asdict(held)},
+        "notes": notes,
+        "shapes": reading.describe(),
+        "conversations": whole.conversations + (given.conversations if given else 0),
+    }
 
 
 def train_tokenizer(path: Path, settings: DataSettings) -> bytes:
+    if settings.tokenizer == "chars":  # items of one character leave nothing to merge
+        alphabet = {c for parts in text.passages(path) for part in parts for c in set(part)}
+        return OwnTokenizer.train(sorted(alphabet), 0, rare=0).model
     note("training a tokenizer")
     size = min(max(2_000_000, 500 * settings.vocab_size), 32_000_000)
     return OwnTokenizer.train(text.spread_sample(path, size), settings.vocab_size).model
 
 
-def tokenize(source: Path, tokenizer: Tokenizer, target: Path) -> None:
-    dtype = token_type(tokenizer.size)
+def tokenize(source: Path, tokenizer: Tokenizer, target: Path, kept: Path | None = None) -> None:
+    """With `kept`, the tokens gather in that file, from which an interrupted call goes on."""
+    dtype, work = token_type(tokenizer.size), kept or target
     between = list(dict.fromkeys([tokenizer.eos, tokenizer.bos]))
     boundary = [tokenizer.bos]  # nothing ends before the first document
-    stretches = text.passages(source)
+    mark, done, size = work.with_suffix(".done"), 0, 0
+    if kept:
+        kept.parent.mkdir(exist_ok=True)
+        with suppress(OSError, ValueError, TypeError):
+            stored = json.loads(mark.read_bytes())
+            done, size = stored if stored[1] <= kept.stat().st_size else (0, 0)
+            boundary = between if done else boundary
     with (
-        target.open("wb") as file,
+        closing(text.passages(source)) as stretches,  # or Windows cannot remove it after Ctrl-C
+        work.open("ab") as file,
         progress("tokenizing", source.stat().st_size, "B", unit_scale=True) as bar,
     ):
-        while group := list(islice(stretches, 512)):
+        file.truncate(size)
+        for number, group in enumerate(iter(lambda: list(islice(stretches, 512)), []), 1):
             texts = [part for parts in group for part in parts]
-            encoded = iter(tokenizer.encode_passages(texts))
-            runs: list[Sequence[int]] = []
-            for parts in group:
-                runs.append(next(encoded))
-                for _ in parts[1:]:
-                    runs += boundary, next(encoded)
-                    boundary = between
-            file.write(np.concatenate(runs, dtype=dtype, casting="unsafe").tobytes())
+            if number > done:
+                encoded = iter(tokenizer.encode_passages(texts))
+                runs: list[Sequence[int]] = []
+                for parts in group:
+                    runs.append(next(encoded))
+                    for _ in parts[1:]:
+                        runs += boundary, next(encoded)
+                        boundary = between
+                size += file.write(np.concatenate(runs, dtype=dtype, casting="unsafe").tobytes())
+                if kept:
+                    file.flush()
+                    mark.write_text(json.dumps([number, size]))
             bar.update(len("".join(texts).encode()))
+    work.replace(target)

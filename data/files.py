@@ -1,9 +1,14 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and JSON that is checked as it is read."""
 
+import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from data.messages import UserError
 
 
 @contextmanager
@@ -14,7 +19,11 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path)
+    except OSError as error:
+        if error.errno and (error.filename or str(partial)) == str(partial):
+            error.filename = str(path)  # which a failed write does not give
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -22,3 +31,25 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def write_whole(path: Path, content: str | bytes, scratch: Path | None = None) -> None:
     with replacing(path, scratch) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def _rename(old: Path, new: Path) -> None:
+    """Windows refuses while another program has either open, so wait up to 13 seconds."""
+    for tries in range(8):
+        try:
+            old.replace(new)
+            return
+        except PermissionError:
+            if tries == 7:
+                raise
+            time.sleep(0.1 * 2**tries)
+
+
+def _json_object(content: bytes, path: object) -> dict[str, Any]:
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} is damaged: it holds no JSON object")
+    return value

@@ -1,192 +1,228 @@
-"""What `--data` names, found and read as a stream of documents."""
+"""A source read as a stream of documents."""
 
 import codecs
-import glob
-import gzip
 import io
-import os
+import json
 import re
-import shutil
-import sysconfig
-import zlib
+import tarfile
+import zipfile
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
-from http.client import HTTPException
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
-from urllib.parse import urlsplit
-from urllib.request import urlopen
+from typing import IO, Any, BinaryIO, TextIO, cast
+from urllib.parse import unquote, urlsplit
 
-from data import tables
+from data import _columns, _kinds, tables
+from data._conversations import Conversation
+from data._download import Download, Dropped, hide_secrets
+from data._finding import (  # noqa: F401 (these can be imported from here too)
+    NOT_LIBRARY,
+    Loose,
+    Source,
+    absolute,
+    dataset_parts,
+    find,
+    is_binary,
+    is_dataset,
+    is_hub_name,
+    is_url,
+    local_files,
+    standard_library,
+    walk,
+    why_unwanted,
+)
+from data._kinds import SEPARATORS, file_kind
+from data._reading import MARKER, Reading, split_at
 from data.messages import UserError
 
-Source = Path | str  # a local file, or else a URL or a dataset's name
 Chunk = tuple[bool, bytes]  # whether it starts a document, and some UTF-8
 
 CHUNK = 2**20
 TIMEOUT = 30  # seconds of silence from a server
-SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
-NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 
 
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
-
-
-def is_hub_name(name: str) -> bool:
-    """`owner/name` is on the Hub unless it ends like a file or `owner` is a folder here."""
-    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)(:.*)?", name)
-    return bool(match and not os.path.exists(match[1]) and not re.search(r"\.[A-Za-z]+$", match[2]))
-
-
-def is_dataset(name: str) -> bool:
-    return name.startswith("hf:") or is_hub_name(name)
-
-
-def absolute(name: str) -> str:
-    """The same source, named so that any working folder finds it."""
-    if name.startswith("hf:"):
-        path, colon, rest = name[3:].partition(":")
-        return f"hf:{os.path.abspath(path)}{colon}{rest}" if os.path.isdir(path) else name
-    if is_url(name) or is_dataset(name):
-        return name
-    name = os.path.expanduser(name)
-    if os.path.exists(name) or not glob.has_magic(name):
-        return os.path.abspath(name)
-    return os.path.join(glob.escape(os.getcwd()), name)
-
-
-def find(names: Iterable[str], encoding: str) -> tuple[list[Source], list[Path]]:
-    """The sources in a fixed order, and the hidden and binary files left out of folders."""
-    sources: list[Source] = []
-    left_out: list[Path] = []
-    for name in map(absolute, names):
-        if is_url(name) or is_dataset(name):
-            sources.append(name)
-        elif os.path.isfile(name):
-            sources.append(Path(name))
-        else:
-            matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
-            if not matches:
-                raise UserError(f"{name}: no such file or folder")
-            found = [file for match in matches for file in walk(Path(match), encoding, left_out)]
-            if not found:
-                raise UserError(f"{name} holds no text files, hidden and binary ones aside")
-            sources += found
-    return list(dict.fromkeys(sources)), list(dict.fromkeys(left_out))
-
-
-def walk(path: Path, encoding: str, left_out: list[Path]) -> Iterator[Path]:
-    if path.is_dir():
-        for child in sorted(path.iterdir()):
-            loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-            if child.name.startswith(".") or loops:
-                left_out.append(child)
-            else:
-                yield from walk(child, encoding, left_out)
-    elif path.is_file() and not is_binary(path, encoding):
-        yield path
-    else:
-        left_out.append(path)
-
-
-def is_binary(path: Path, encoding: str) -> bool:
-    kind, zipped = file_kind(path.name)
-    try:
-        with gzip.open(path) if zipped else path.open("rb") as file:
-            head = file.read(4096)
-    except (OSError, EOFError, zlib.error):
-        return False  # reading it will say what is wrong
-    if kind == ".parquet" or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return False
-    return kind == ".pdf" or "\0" in head.decode(encoding, "replace")
-
-
-def standard_library() -> list[Source]:
-    """The source of this Python's standard library: real text that every machine has."""
-    files: list[Path] = []
-    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        subfolders[:] = set(subfolders) - NOT_LIBRARY
-        files += (Path(folder, name) for name in names if name.endswith(".py"))
-    return [*sorted(files)]
-
-
-def local_files(source: Source) -> list[Path]:
-    """The files on this machine that a source reads."""
-    if isinstance(source, Path):
-        return [source]
-    folder = Path(source.removeprefix("hf:").partition(":")[0])
-    return sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_absolute() else []
-
-
-def file_kind(name: str) -> tuple[str, bool]:
-    """The extension that tells the format, and whether `.gz` follows it."""
-    name = name.lower()
-    return Path(name.removesuffix(".gz")).suffix, name.endswith(".gz")
-
-
-def read(source: Source, field: str | None, encoding: str) -> Generator[Chunk, None, None]:
+def read(
+    source: Source, field: str | None, encoding: str, reading: Reading | None = None
+) -> Generator[Chunk, None, None]:
     """Stream a source's documents. An empty one comes as a single empty chunk."""
-    try:
+    reading = reading or Reading()
+    with _naming(hide_secrets(str(source))):
         if isinstance(source, Path) or is_url(source):
-            yield from read_file(source, field, encoding)
-        else:
-            path, config, split, *_ = *source.removeprefix("hf:").split(":"), "", ""
-            rows = tables.dataset_rows(path, name=config or None, split=split or "train")
-            yield from read_rows(rows, field)
-    except UnicodeEncodeError as error:
-        raise UserError(f"{source}: cannot encode {error.object[error.start]!a}") from error
-    except UnicodeError as error:
-        raise UserError(
-            f"{source} is not {encoding} text; name its encoding with --encoding, such as "
-            "cp1252 or utf-16"
-        ) from error
-    except (UserError, OSError, EOFError, ValueError, zlib.error, HTTPException) as error:
-        raise UserError(f"{source}: {error}") from error
-
-
-def read_file(source: Source, field: str | None, encoding: str) -> Iterator[Chunk]:
-    kind, zipped = file_kind(source.name if isinstance(source, Path) else urlsplit(source).path)
-    if kind == ".parquet":
-        yield from read_parquet(source, field)
-        return
-    if codecs.lookup(encoding).name == "utf-8":
-        encoding = "utf-8-sig"
-    with (
-        open_bytes(source) as raw,
-        io.TextIOWrapper(gzip.open(raw) if zipped else raw, encoding) as file,
-    ):
-        if kind in SEPARATORS:
-            yield from read_rows(tables.csv_rows(file, SEPARATORS[kind], field), field)
-        elif kind in (".json", ".jsonl", ".ndjson"):
-            yield from read_rows(tables.json_rows(file), field)
-        else:
-            text = file.read(CHUNK).removeprefix("\ufeff")
-            yield True, b"" if text.isspace() else text.encode()
-            while text := file.read(CHUNK):
-                yield False, text.encode()
-
-
-def read_parquet(source: Source, field: str | None) -> Iterator[Chunk]:
-    with TemporaryDirectory() as folder:
-        if isinstance(source, str):  # its index is at the end, so it cannot be streamed
-            with open_bytes(source) as raw, Path(folder, "rows.parquet").open("wb") as copy:
-                shutil.copyfileobj(raw, copy)
-            source = copy.name
-        rows = tables.dataset_rows("parquet", data_files=glob.escape(str(source)), split="train")
-        yield from read_rows(rows, field)
-
-
-def read_rows(rows: tables.Rows, field: str | None) -> Iterator[Chunk]:
-    with closing(rows):
-        for text in tables.column_texts(rows, field):
-            yield True, b"" if text.isspace() else text.encode()
+            yield from read_file(source, field, encoding, reading)
+            return
+        path, config, split = dataset_parts(source)
+        reading.name, options = source, {"name": config or None, "split": split or "train"}
+        kept = None if Path(path).is_absolute() else reading.downloads
+        yield from read_rows(tables.dataset_rows(path, kept, **options), field, reading)
 
 
 @contextmanager
-def open_bytes(source: Source) -> Iterator[BinaryIO]:
-    with source.open("rb") if isinstance(source, Path) else urlopen(source, timeout=TIMEOUT) as raw:
-        yield raw
-        if getattr(raw, "length", None):  # urllib takes a dropped connection for the end
-            raise UserError("the download was cut short")
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # every decompressor and archive reader has errors of its own
+        kind = Dropped if isinstance(error, Dropped) else UserError
+        raise kind(f"{name}: {error}") from error
+
+
+def read_file(
+    source: Source, field: str | None, encoding: str, reading: Reading | None = None
+) -> Iterator[Chunk]:
+    reading, from_web = reading or Reading(), isinstance(source, str)
+    name = (
+        source.name if isinstance(source, Path) else unquote(urlsplit(source).path).split("/")[-1]
+    )
+    with open_bytes(source, reading.downloads) as raw:
+        if reason := _kinds.why_not_text(name, raw, encoding, from_web):
+            hint = "; an archive's name must end in its kind, such as .zip or .gz"
+            raise UserError(f"it is {reason}{hint if reason == _kinds.BINARY else ''}")
+        if file_kind(name)[0] not in _kinds.ARCHIVES:
+            yield from _read(name, raw, field, encoding, reading, isinstance(source, Loose))
+            return
+        for path, member, loose in _members(name, raw, encoding, reading):
+            with _naming(str(path)):
+                yield from _read(path.name, member, field, encoding, reading, loose)
+
+
+def read_parquet(source: Source, field: str | None) -> Iterator[Chunk]:
+    with open_bytes(source) as raw:
+        yield from read_rows(tables._arrow_rows(raw, ".parquet"), field)
+
+
+def _members(
+    name: str, raw: IO[bytes], encoding: str, reading: Reading
+) -> Iterator[tuple[PurePosixPath, IO[bytes], bool]]:
+    """An archive's files as a folder's, and whether each is loose."""
+    (kind, packed), stream = file_kind(name), _kinds.unpacked(name, raw)
+    entries: list[tuple[PurePosixPath, int, Any]]
+    if kind == ".zip":
+        box = zipfile.ZipFile(stream)
+        files = (info for info in box.infolist() if not info.is_dir())
+        entries = [(PurePosixPath(f.filename), f.file_size, partial(box.open, f)) for f in files]
+    else:
+        tar = tarfile.TarFile(fileobj=stream)
+        entries = [
+            (PurePosixPath(f.name), f.size, partial(tar.extractfile, f)) for f in tar if f.isfile()
+        ]
+    if not packed:  # where going back means decompressing from the start, its own order stays
+        entries.sort(key=lambda entry: entry[0])
+    names = defaultdict(set)
+    for path, _, _ in entries:
+        for part in path, *path.parents[:-1]:
+            names[part.parent].add(part.name)
+    plain = _kinds.is_mostly_plain((path.name, size) for path, size, _ in entries)
+    for path, size, opener in entries:
+        parts = path, *path.parents[:-1]
+        reason = max(why_unwanted(p.name, names[p.parent], names[p]) for p in parts)
+        if file_kind(path.name)[0] in _kinds.ARCHIVES:
+            reason = "an archive inside an archive"
+        if not reason:  # with a buffer, so that a second look at its start does not go back
+            member = (
+                io.BufferedReader(opener(), CHUNK)
+                if size > 2 * CHUNK
+                else io.BytesIO(opener().read())
+            )
+            reason = _kinds.why_not_text(path.name, member, encoding)
+        if reason:
+            reading.left_out[reason].append(path.name)
+        else:
+            yield path, member, _kinds.is_loose(path.name, plain)
+
+
+def _read(
+    name: str, raw: IO[bytes], field: str | None, encoding: str, reading: Reading, loose: bool
+) -> Iterator[Chunk]:
+    kind, reading.name = file_kind(name)[0], name
+    if kind in _kinds.BINARY_TABLES:
+        yield from read_rows(tables._arrow_rows(_kinds.unpacked(name, raw), kind), field, reading)
+        return
+
+    def rows(file: TextIO) -> tables.Rows:
+        if kind in SEPARATORS:
+            return tables.csv_rows(file, SEPARATORS[kind], field, reading.old)
+        return tables.json_rows(file, reading.old)
+
+    if loose and not reading.old:
+        with _decoded(name, raw, encoding) as file:
+            kind = kind if _columns.is_table(islice(rows(file), 100), field) else ""
+    with _decoded(name, raw, encoding) as file:
+        if kind in _kinds.TEXT_TABLES:
+            yield from read_rows(rows(file), field, reading)
+        elif kind == ".ipynb" and not reading.old:
+            reading.chose("the cells")
+            yield from _chunks([_cells(file)], reading)
+        else:
+            reading.chose("the plain text")
+            first = file.read(CHUNK).removeprefix("\ufeff")
+            yield from _chunks(chain([first], iter(partial(file.read, CHUNK), "")), reading)
+
+
+@contextmanager
+def _decoded(name: str, raw: IO[bytes], encoding: str) -> Iterator[TextIO]:
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    file = io.TextIOWrapper(_kinds.unpacked(name, raw), codec)
+    try:
+        yield file
+    except UnicodeError as error:
+        other = _kinds.wide_encoding(_kinds.unpacked(name, raw).read(4096)) or "cp1252"
+        raise UserError(
+            f"it is not {encoding} text; name its encoding, such as with --encoding {other}"
+        ) from error
+    finally:
+        file.detach()  # or it would close `raw`
+
+
+def _cells(file: TextIO) -> str:
+    try:
+        cells = json.loads(file.read(4 * tables.MAX_ROW))["cells"]
+        return "\n\n".join(filter(None, ("".join(cell["source"]) for cell in cells)))
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UserError("it is not a whole notebook; open and save it in Jupyter") from error
+
+
+def read_rows(
+    rows: tables.Rows, field: str | None, reading: Reading | None = None
+) -> Iterator[Chunk]:
+    reading = reading or Reading()
+    with closing(rows):
+        for text in _columns.column_texts(rows, field, reading):
+            if isinstance(text, Conversation):
+                yield True, _encoded(text, reading)
+            else:
+                yield from _chunks([text], reading)
+
+
+def _chunks(blocks: Iterable[str], reading: Reading) -> Iterator[Chunk]:
+    """One text, which --split-on may make several documents."""
+    whole = ((not number, text) for number, text in enumerate(blocks))
+    for starts, text in split_at(reading.split_on, blocks) if reading.split_on else whole:
+        if "\0" in text:
+            raise UserError(
+                f"it holds a NUL character after {text.partition(chr(0))[0][-30:]!r}; remove them"
+            )
+        reading.markers += text.count(MARKER)
+        yield starts, b"" if starts and text.isspace() else _encoded(text, reading)
+
+
+def _encoded(text: str, reading: Reading) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:  # half an emoji, where something cut a JSON string
+        text, number = re.subn("[\ud800-\udfff]", "\ufffd", text)
+        reading.replaced += number
+        return text.encode()
+
+
+@contextmanager
+def open_bytes(source: Source, downloads: Path | None = None) -> Iterator[BinaryIO]:
+    with ExitStack() as stack:
+        if isinstance(source, Path):
+            yield stack.enter_context(source.open("rb"))
+        else:
+            folder = downloads or Path(stack.enter_context(TemporaryDirectory()))
+            download = stack.enter_context(Download(source, folder, TIMEOUT))
+            yield cast(BinaryIO, io.BufferedReader(download))

@@ -1,4 +1,4 @@
-"""Rows from CSV, TSV, JSON, Parquet and datasets, and the column that holds their text.
+"""Rows from CSV, TSV, JSON, Parquet, Arrow and datasets.
 
 CSV and JSON go through the standard library, which leaves every cell as it was written.
 """
@@ -8,25 +8,40 @@ import gc
 import json
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator
-from itertools import chain, islice
-from typing import Any, TextIO
+import time
+from collections.abc import Generator, Iterator
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import IO, Any, TextIO
 
+from data import _download
+from data._columns import (  # noqa: F401 (these can be imported from here too)
+    NOT_TEXT,
+    NUMBER,
+    Row,
+    choose_column,
+    column_texts,
+    holds_text,
+    is_code,
+    same_name,
+)
+from data._conversations import shape_of
+from data.files import replacing
 from data.messages import UserError
 
-Row = dict[str, Any]
 Rows = Generator[Row, None, None]
 
 MAX_ROW = 64 * 2**20  # characters
 NO_SEPARATOR = "\x1f"
-NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+_HEADING = re.compile(
+    r"(\w+[_ ])?(text|name|word|title|body|content|sentence|review|comment|message|description)s?",
+    re.IGNORECASE,
+)
 
 
-def same_name(a: str, b: str) -> bool:
-    return a.strip().casefold() == b.strip().casefold()
+def csv_rows(file: TextIO, separators: str, field: str | None, headed: bool = False) -> Rows:
+    """Unless it is known to be `headed`, the columns of a file may be just "1", "2" and so on."""
 
-
-def csv_rows(file: TextIO, separators: str, field: str | None) -> Rows:
     def read_line() -> str:
         line = file.readline(MAX_ROW + 1)
         if len(line) > MAX_ROW:
@@ -36,7 +51,8 @@ def csv_rows(file: TextIO, separators: str, field: str | None) -> Rows:
     csv.field_size_limit(MAX_ROW)
     lines = iter(read_line, "")
     head = list(islice(lines, 20))
-    start, separator = find_header(head, separators, field or "text")
+    number = int(field) if field and field.isdecimal() and not headed else 0
+    start, separator = find_header(head, separators, "text" if number else field or "text")
     # Many TSV files quote nothing. They show it by a cell that goes on after its closing quote.
     unquoted = separators[0] == "\t" and re.search(r'(^|\t)"[^"\t]*"[^"\t\n]', "\t".join(head))
     reader = csv.reader(
@@ -46,17 +62,59 @@ def csv_rows(file: TextIO, separators: str, field: str | None) -> Rows:
         strict=True,
     )
     try:
-        header = [name.strip() for name in next(reader, [])]
-        for cells in reader:
-            if any(cells[len(header) :]):
+        first = list(islice(((cells, reader.line_num) for cells in reader), 20))
+        header = [name.strip() for name in first[0][0]] if first else []
+        filled = [cells for cells, _ in first if any(cells)]
+        if headed or not filled or _has_header(filled, None if number else field, bool(number)):
+            del first[:1]
+            if 0 < number <= len(header) and field not in header:
+                header[number - 1] = str(field)
+            least = 0
+        else:
+            header, least = [str(n + 1) for n in range(len(header))], len(header)
+        for cells, line in chain(first, ((cells, reader.line_num) for cells in reader)):
+            if any(cells[len(header) :]) or (len(cells) < least and any(cells)):
                 raise UserError(
-                    f"line {start + reader.line_num} has {len(cells)} cells but the header has "
-                    f"{len(header)}; remove any title above the header, and quote cells that "
-                    f"hold {separator!r}"
+                    f"line {start + line} has {len(cells)} cells but the first has {len(header)}; "
+                    f"remove any title above the header, and quote cells that hold {separator!r}. "
+                    'If each line is a text, rename it to .txt and add --split-on "\\n"'
                 )
             yield dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise UserError(f"line {start + reader.line_num} is badly quoted: {error}") from error
+
+
+def _has_header(rows: list[list[str]], field: str | None, numbered: bool) -> bool:
+    first, *rest = rows
+    names = [cell.strip() for cell in first]
+    if any(same_name(n, field or "text") for n in names) or shape_of(dict.fromkeys(names, "")):
+        return True
+    if [n for n in names if n] == [str(n) for n in range(sum(map(bool, names)))]:  # pandas' own
+        return True
+    if any(any(row[len(first) :]) for row in rest):  # a title, as the message will say
+        return True
+    below = [
+        [row[i].strip() for row in rest if row[i:] and row[i].strip()] for i in range(len(names))
+    ]
+    columns = [(name, cells) for name, cells in zip(names, below, strict=True) if name and cells]
+    if any(all(map(is_code, cells)) and not is_code(name) for name, cells in columns):
+        return True
+    sentence = re.compile(r".{40}|.*[.!?\"。]$|(\S+ ){4}", re.DOTALL)
+    if any(
+        sentence.match(n) or n in cells or (is_code(n) and is_code(cells[0]))
+        for n, cells in columns
+    ):
+        return False
+    if any(_HEADING.fullmatch(name) or NOT_TEXT.fullmatch(name) for name in names):
+        return True
+    if any(re.fullmatch(r"[a-z_]+", n) and all(" " in c for c in cells) for n, cells in columns):
+        return True
+    if numbered:
+        return False
+    raise UserError(
+        f"cannot tell whether its first line is a header; if so, name a column, as in --text-field "
+        f'"{names[-1]}", and if not, give its number, as in --text-field {len(names)}'
+    )
 
 
 def find_header(head: list[str], separators: str, field: str) -> tuple[int, str]:
@@ -80,88 +138,105 @@ def find_header(head: list[str], separators: str, field: str) -> tuple[int, str]
                 f"line {i + 1} looks like the header; remove the title above it, or name the "
                 "real column with --text-field"
             )
-    return filled[0], max(separators, key=lambda s: len(cells(head[filled[0]], s)))
+    # A first line that is a sentence may hold a ; or | that no other line has.
+    usual = [s for s in separators[1:] if 2 * sum(s in head[i] for i in filled) > len(filled)]
+    return filled[0], max([separators[0], *usual], key=lambda s: len(cells(head[filled[0]], s)))
 
 
-def json_rows(file: TextIO) -> Rows:
+def json_rows(file: TextIO, flatten: bool = False) -> Rows:
     """The values of JSON Lines or of a JSON array, read one at a time."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    next_value = re.compile(r"[^\s,\[\]\ufeff]|\Z")
-    text, at, number = "", 0, 1
+    next_value = re.compile(r"[^\s,\[\]\ufeff]|\Z" if flatten else r"[^\s,\ufeff]|\Z")
+    text, at, number, brackets = "", 0, 1, ""
+    array = 'is an array; make each row an object, such as {"text": ...} or {"messages": [...]}'
     while True:
         at = next(next_value.finditer(text, at)).start()
+        sign = text[at : at + 1]
+        if (brackets, sign) == ("[", "]") or (number, brackets, sign) == (1, "", "["):
+            brackets, at = brackets + sign, at + 1
+            continue
+        if sign == "[" or (sign and brackets == "[]"):
+            raise UserError(f"row {1 if brackets == '[]' else number} {array}")
         try:
             value, at = decoder.raw_decode(text, at)
+        except RecursionError as error:
+            raise UserError(f"row {number} is nested too deep") from error
         except json.JSONDecodeError as error:
             text, at = text[at:], 0
             more = file.read(max(2**20, len(text))) if len(text) <= MAX_ROW else ""
             if more:
                 text += more
                 continue
+            if not text and brackets == "[":
+                raise UserError(f"the array is cut off after row {number - 1}") from error
             if not text:
                 return
-            size = f", or has over {MAX_ROW:,} characters" if len(text) > MAX_ROW else ""
+            size = f"has over {MAX_ROW:,} characters" if len(text) > MAX_ROW else "is cut off"
             begins = text[:40].partition("\n")[0]
-            raise UserError(f"row {number} is not valid JSON{size}: {begins!r}") from error
+            raise UserError(f"row {number} is not valid JSON: {begins!r}, or {size}") from error
         number += 1
         yield value if isinstance(value, dict) else {} if value is None else {"text": value}
 
 
-def dataset_rows(path: str, **options: Any) -> Rows:
-    """Stream the rows that `datasets.load_dataset(path, **options)` names."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # else local loads phone home
-    import datasets
+def _arrow_rows(file: IO[bytes], kind: str) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
 
-    batches = None
     try:
-        dataset = datasets.load_dataset(path, streaming=True, **options)
-        batches = dataset.with_format("arrow").iter(batch_size=256)
+        if kind == ".arrow":
+            batches = pyarrow.ipc.open_stream(file)
+        else:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            batches = table.iter_batches(256, use_threads=False)
         for batch in batches:
             yield from batch.to_pylist()
-    except Exception as error:  # the network, Arrow and the Hub each raise their own kinds
-        raise UserError(f"cannot read it as a dataset: {error}") from error
+    except pyarrow.ArrowException as error:
+        raise UserError(f"cannot read it as a table: {error}") from error
+
+
+def dataset_rows(path: str, kept: Path | None = None, **options: Any) -> Rows:
+    """Stream the rows that `datasets.load_dataset(path, **options)` names. What arrives is
+    `kept` in a folder, from which a later call goes on."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # else local loads phone home
+    first, last = 0, None
+    if sliced := re.fullmatch(r"(.*)\[(\d*):(\d*)\]", options.get("split", "")):
+        options["split"], first = sliced[1], int(sliced[2] or 0)  # streams take no slices
+        last = int(sliced[3]) if sliced[3] else None
+    batches = _batches(path, options, kept)
+    try:
+        yield from islice((row for batch in batches for row in batch.to_pylist()), first, last)
     finally:
-        # A Parquet stream that is left early can abort Python at exit unless it is collected.
-        if batches is not None:
-            batches.close()
-            del batches
-            gc.collect()
+        batches.close()
+        gc.collect()  # else a Parquet stream that is left early can abort Python at exit
 
 
-def choose_column(rows: list[Row], field: str | None) -> str:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    wanted = field or "text"
-    named = [wanted] if wanted in columns else [c for c in columns if same_name(c, wanted)]
-    if not named and not field:
-        named = columns if len(columns) == 1 else [c for c in columns if holds_text(rows, c)]
-    if len(named) != 1:
-        listed = ", ".join(map(repr, columns[:30]))
-        problem = f"no column is called {field!r}" if field else "cannot tell which column is text"
-        raise UserError(f"{problem}; name one of {listed} with --text-field")
-    return named[0]
+def _batches(path: str, options: dict[str, Any], kept: Path | None) -> Generator[Any, None, None]:
+    import datasets
+    from pyarrow import feather
 
-
-def holds_text(rows: list[Row], column: str) -> bool:
-    cells = (row.get(column) for row in rows)
-    return any(isinstance(c, str) and c.strip() and not NUMBER.fullmatch(c.strip()) for c in cells)
-
-
-def column_texts(rows: Iterable[Row], field: str | None) -> Iterator[str]:
-    """The text of each row, "" where it is empty or null."""
-    rows = iter(rows)
-    head = []
-    for row in islice(rows, 1000):
-        head.append(row)
-        if any(same_name(name, field or "text") for name in row):
-            break
-    column = choose_column(head, field) if any(head) else field or "text"
-    for number, row in enumerate(chain(head, rows), 1):
-        cell = row.get(column)
-        if cell is None:
-            cell = next((value for name, value in row.items() if same_name(name, column)), None)
-        if not isinstance(cell, str | None):
-            raise UserError(
-                f"row {number} has a {type(cell).__name__} in column {column!r}, not text; "
-                "name another column with --text-field"
-            )
-        yield cell or ""
+    stem = _download.digest(f"{path} {options}")
+    files: Iterator[Path] = (Path(kept or "", f"{stem}-{n}.arrow") for n in count())
+    file, state, pauses = next(files), None, iter(_download.PAUSES)
+    while kept and file.exists():
+        batch = feather.read_table(file, memory_map=False)
+        file, state = next(files), json.loads(batch.schema.metadata[b"state"])
+        yield batch
+    while True:
+        try:
+            dataset = datasets.load_dataset(path, streaming=True, **options).with_format("arrow")
+            if state:
+                dataset.load_state_dict(state)
+            for batch in dataset.iter(batch_size=256):
+                state, pauses = dataset.state_dict(), iter(_download.PAUSES)
+                if kept:
+                    kept.mkdir(exist_ok=True)
+                    marked = batch.replace_schema_metadata({"state": json.dumps(state)})
+                    with replacing(file) as partial:
+                        feather.write_feather(marked, partial)
+                    file = next(files)
+                yield batch
+            return
+        except Exception as error:  # the network, Arrow and the Hub each raise their own kinds
+            if not (kept and state) or (pause := next(pauses, None)) is None:
+                raise _download.Dropped(f"cannot read it as a dataset: {error}") from error
+            time.sleep(pause)

@@ -7,16 +7,18 @@ import hashlib
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from data import sources
+from data._download import hide_secrets
+from data._reading import Reading
 from data.messages import UserError, progress
 
 BOUNDARY = b"\xff"
-LENGTH = struct.Struct("Q")
+LENGTH = struct.Struct("q")  # below zero for a conversation, which is never cut
 HELD_OUT = 0.1
 MANY_DOCUMENTS = 20
 EXCERPT = 16_384  # bytes; a longer document of a large corpus gives only its end
@@ -43,42 +45,64 @@ class Gathered:
     skipped: int = 0
     capped: bool = False
 
+    conversations: int = 0
+    unread: list[str] = field(default_factory=list)
+
     def lengths(self) -> Iterator[int]:
+        return map(abs, self._signed_lengths())
+
+    def _signed_lengths(self) -> Iterator[int]:
         with self.path.with_suffix(".lengths").open("rb") as file:
             while block := file.read(LENGTH.size * 4096):
                 yield from (length for (length,) in LENGTH.iter_unpack(block))
 
 
 def gather(
-    found: list[sources.Source], field: str | None, encoding: str, cap: int | None, path: Path
+    found: list[sources.Source],
+    field: str | None,
+    encoding: str,
+    cap: int | None,
+    path: Path,
+    reading: Reading | None = None,
 ) -> Gathered:
     """Read every source once, up to `cap` bytes in all."""
-    result, length = Gathered(path), 0
-    chunks = (chunk for source in found for chunk in sources.read(source, field, encoding))
+    result, length, reading, begun = Gathered(path), 0, reading or Reading(), 0
+    chunks = (
+        (number, chunk)
+        for number, source in enumerate(found, 1)
+        for chunk in sources.read(source, field, encoding, reading)
+    )
     with (
         closing(chunks),
         path.open("wb") as file,
         path.with_suffix(".lengths").open("wb") as lengths,
         progress("reading", cap, "B", unit_scale=True, delay=1) as bar,
     ):
-        for starts, chunk in chunks:
+        for number, (starts, chunk) in chunks:
             if starts and length:
                 lengths.write(LENGTH.pack(length))
                 length = 0
             result.skipped += not chunk
+            talk = chunk[:1] == b"\0"
             if cap is not None and result.size + len(chunk) > cap:
-                chunk = chunk[: cap - result.size].decode(errors="ignore").encode()
+                chunk = b"" if talk else chunk[: cap - result.size].decode(errors="ignore").encode()
                 result.capped = True
+            begun = number if chunk else begun
             result.documents += bool(chunk) and not length
+            result.conversations += bool(chunk) and talk
             result.size += file.write(chunk)
-            length += len(chunk)
+            length += -len(chunk) if talk else len(chunk)
             bar.update(len(chunk))
             if result.capped:
                 break
         if length:
             lengths.write(LENGTH.pack(length))
+    if result.capped:
+        result.unread = [hide_secrets(str(source)) for source in found[begun:]]
     if not result.size:
-        raise UserError(f"there is no text in {', '.join(map(str, found[:3]))}")
+        names = ", ".join(hide_secrets(str(source)) for source in found[:3])
+        within = f"the first {cap:,} bytes of " if result.capped else ""
+        raise UserError("; ".join([f"there is no text in {within}{names}", *reading.take_notes()]))
     return result
 
 
@@ -90,12 +114,15 @@ def held_out_lengths(gathered: Gathered, budget: int) -> Iterator[tuple[int, int
     """
     least = min(budget, EXCERPT) if gathered.documents >= MANY_DOCUMENTS else 0
     seen = taken = 0
-    for length in gathered.lengths():
+    for signed in gathered._signed_lengths():
+        length = abs(signed)
         seen += length
         owed = math.ceil(seen * budget / gathered.size) - taken
         held = min(length, max(owed, least)) if owed > 0 else 0
-        if taken + held > budget:
-            held = 0 if length <= least else budget - taken  # a short row is never cut
+        if signed < 0:  # whole or not at all, and one even if it is over the budget
+            held = length if held and (taken + length <= budget or not taken) else 0
+        elif taken + held > budget:
+            held = 0 if length <= least else max(0, budget - taken)  # a short row is never cut
         taken += held
         yield length, held
 
@@ -127,7 +154,7 @@ def split(gathered: Gathered, budget: int, kept_path: Path, held_path: Path) -> 
     return kept, held
 
 
-def passages(path: Path) -> Iterator[list[str]]:
+def passages(path: Path) -> Generator[list[str], None, None]:
     """A text file in short stretches, each split at the document boundaries inside it.
 
     A stretch ends before a space where it can: no token spans that, so the tokens are those

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import io
 import json
-import os
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,17 +13,30 @@ from pathlib import Path
 
 import sentencepiece
 
+from data._machine import cores
+from data.files import _json_object
 from data.messages import UserError
 
 SPACE = "\u2581"  # how sentencepiece writes a space
 RESERVED = 2 + 256  # <unk>, </s> and the bytes
-FILES = ("tokenizer.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+FILES = (
+    "tokenizer.model",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
 
 
 class Tokenizer(ABC):
     size: int
     bos: int  # comes before a document
     eos: int  # comes after one; the same token in our own vocabularies
+    _ends: Sequence[int] = ()  # other tokens that end a document or an answer
+    # What its model learnt: how documents begin, or else a token to go on from without a prompt.
+    _begins: bool = False
+    _opening: int | None = None
 
     @property
     @abstractmethod
@@ -42,6 +55,17 @@ class Tokenizer(ABC):
     def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
         """A function from each id after `prompt` to the whole characters that it completes."""
 
+    def _spellings(self) -> list[str]:
+        """Each token as the vocabulary writes it, or "" for a byte or a special token."""
+        return []
+
+    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of a text in which special tokens are spelt out, and each one's characters."""
+        raise NotImplementedError
+
+    def _piece(self, token: int) -> str:
+        raise NotImplementedError
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ids, without the tokens that mark documents."""
         return "".join(map(self.decoder(), map(int, ids)))
@@ -54,19 +78,22 @@ class Tokenizer(ABC):
 class OwnTokenizer(Tokenizer):
     """BPE with byte fallback and no normalisation, so that any text round-trips."""
 
-    def __init__(self, model: bytes):
-        self.model = model
+    def __init__(self, model: bytes, stored: dict[str, bytes] | None = None):
+        self.model, self.stored = model, stored or {}
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.size = self.processor.vocab_size()
         self.bos = self.eos = self.processor.eos_id()
         self.pieces: list[str] = self.processor.id_to_piece(list(range(self.size)))
 
     @classmethod
-    def train(cls, sample: list[str], vocab_size: int) -> "OwnTokenizer":
-        """A small text gives fewer than `vocab_size` tokens, a large alphabet more."""
+    def train(cls, sample: list[str], vocab_size: int, rare: float = 0.0005) -> "OwnTokenizer":
+        """A small text gives fewer than `vocab_size` tokens, a large alphabet more.
+
+        The rarest characters, up to a share `rare` of the text, are left to bytes.
+        """
         counts = Counter("".join(sample))
         uncovered, left_to_bytes = 0, ["\0", "\t", "\u2585", SPACE]  # special to sentencepiece
-        allowed = 0.0005 * counts.total()
+        allowed = rare * counts.total()
         for character, number in reversed(counts.most_common()):
             uncovered += number
             if uncovered <= allowed and character != " ":
@@ -100,7 +127,7 @@ class OwnTokenizer(Tokenizer):
         return first
 
     def encode_passages(self, texts: list[str]) -> list[Sequence[int]]:
-        encoded = self.processor.encode(texts, num_threads=os.cpu_count(), return_type="numpy")
+        encoded = self.processor.encode(texts, num_threads=cores(), return_type="numpy")
         return [
             self.encode(t) if SPACE in t else ids for t, ids in zip(texts, encoded, strict=True)
         ]
@@ -114,6 +141,25 @@ class OwnTokenizer(Tokenizer):
             return utf8.decode(bytes([token - 2])) if token >= 2 else ""
 
         return decode
+
+    def _spellings(self) -> list[str]:
+        return [""] * RESERVED + self.pieces[RESERVED:]
+
+    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        ids: list[int] = []
+        for number, part in enumerate(re.split("(<unk>|</s>)", text)):
+            ids += [self.pieces.index(part)] if number % 2 else self.encode(part)
+        spans, end = [], 0
+        for token in ids:
+            if 2 <= token < RESERVED:  # the later bytes of a character share its place
+                end += (token - 2) & 0xC0 != 0x80
+                spans.append((end - 1, end))
+            else:
+                spans.append((end, end := end + len(self.pieces[token])))
+        return ids, spans
+
+    def _piece(self, token: int) -> str:
+        return self.pieces[token]
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -157,7 +203,7 @@ class OwnTokenizer(Tokenizer):
             "tokenizer.model": self.model,
             "tokenizer.json": json.dumps(tokenizer, ensure_ascii=False).encode(),
             "tokenizer_config.json": json.dumps(config, indent=2).encode(),
-        }
+        } | {name: self.stored[name] for name in FILES[2:] if name in self.stored}
 
 
 class PublishedTokenizer(Tokenizer):
@@ -189,10 +235,34 @@ class PublishedTokenizer(Tokenizer):
         return [e.ids[len(lead) :] if text.startswith(" ") else e.ids for text, e in pairs]
 
     def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
-        from tokenizers.decoders import DecodeStream
+        # Each character is decoded after the same letter, so that bytes which are not UTF-8 spoil
+        # nothing later. Only the text's first word has none, as it may lose a space.
+        letter = self.inner.encode("a", add_special_tokens=False).ids
+        before = letter if self.inner.decode(list(prompt[-8:])) else []
+        held: list[int] = []
 
-        stream = DecodeStream(list(prompt), skip_special_tokens=True)
-        return lambda token: stream.step(self.inner, token) or ""
+        def decode(token: int) -> str:
+            nonlocal before
+            held.append(token)
+            text = self.inner.decode(before + held)[len(self.inner.decode(before)) :]
+            if text.endswith("\ufffd") and len(held) < 32:  # its other bytes may follow
+                return ""
+            before = letter if text else before
+            held.clear()
+            return text
+
+        return decode
+
+    def _spellings(self) -> list[str]:
+        added, pieces = self.inner.get_added_tokens_decoder(), map(self._piece, range(self.size))
+        return ["" if i in added or re.fullmatch("<0x..>", p) else p for i, p in enumerate(pieces)]
+
+    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self.inner.encode(text, add_special_tokens=False)
+        return encoded.ids, encoded.offsets
+
+    def _piece(self, token: int) -> str:
+        return self.inner.id_to_token(token) or ""
 
 
 def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
@@ -202,8 +272,10 @@ def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
     if name not in files:
         raise UserError(f"{folder / name} is missing")
     try:
+        for other in files.keys() - {"tokenizer.model", "tokenizer.json", "chat_template.jinja"}:
+            _json_object(files[other], folder / other)
         if name == "tokenizer.json":
             return PublishedTokenizer(files, bos, eos)
-        return OwnTokenizer(files[name])
+        return OwnTokenizer(files[name] or b"empty", files)
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{folder / name} is damaged: {error}") from error

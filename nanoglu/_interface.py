@@ -15,7 +15,7 @@ from configs.settings import _typed
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
-from runtime import hardware
+from runtime import _dialogue, hardware
 from runtime.generation import Sampling, stream
 from runtime.store.checkpoint import Checkpoint
 from runtime.training import summary
@@ -42,21 +42,24 @@ class Loaded:
     tokenizer: Tokenizer = field(repr=False)
 
     def generate(
-        self,
-        prompt: str = "",
-        max_new_tokens: int = Sampling.max_new_tokens,
-        *,
-        temperature: float = Sampling.temperature,
-        top_k: int = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        stop: str | Sequence[str] = (),
-        seed: int | None = None,
+        self, prompt: str = "", max_new_tokens: int = Sampling.max_new_tokens, **flags: Any
     ) -> str:
-        """The prompt and what follows it, as sample.py would print them."""
-        stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        how = Sampling(prompt, max_new_tokens, temperature, top_k, top_p, 1, stops, seed)
-        how.check()
+        """The prompt and what follows it, as sample.py would print them with these flags."""
+        how = _sampling(prompt, max_new_tokens=max_new_tokens, **flags)
         return prompt + "".join(text for _, text in stream(self.model, self.tokenizer, how))
+
+    def chat(self, messages: str | list[dict[str, str]], **how: Any) -> str:
+        """The answer to a question, or to messages with a role and a content each."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        sampling = _sampling("", **how)
+        return "".join(_dialogue.answer(self.model, self.tokenizer, turns, sampling))
+
+
+def _sampling(prompt: str, stop: str | Sequence[str] = (), **how: Any) -> Sampling:
+    stops = (stop,) if isinstance(stop, str) else tuple(stop)
+    sampling = Sampling(prompt, stop=stops, num_samples=1, **how)
+    sampling.check()
+    return sampling
 
 
 def fit(

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Annotated
 from weakref import WeakKeyDictionary
@@ -12,10 +12,11 @@ import torch
 import tyro
 from torch import Tensor
 
+from data._chat import ends_of
 from data.messages import UserError, note
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
-from runtime import _probes
+from runtime import _probes, _prompts
 from runtime.fast.decoding import one_token_step
 
 
@@ -34,7 +35,7 @@ class Sampling:
     num_samples: int = 1
     """Samples, generated as one batch."""
     stop: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
-    """End a sample just before this text."""
+    """End a sample just before this text, in which \\n is a newline."""
     seed: int | None = None
     """Repeat a draw. Without it, each call gives new text."""
 
@@ -125,20 +126,34 @@ def _quickest_way(model: Llama) -> str:
 
 def generate(model: Llama, prompt: Sequence[int], how: Sampling) -> Iterator[list[int]]:
     """Yield the next token of every sample, `max_new_tokens` times."""
-    return _generate(model, _quickest_way(model), prompt, how)
+    return _generate(model, _quickest_way(model), prompt, how, _generator(how))
+
+
+def _generator(how: Sampling) -> torch.Generator:
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if how.seed is None else how.seed % 2**64)
 
 
 @torch.inference_mode()
-def _generate(model: Llama, way: str, prompt: Sequence[int], how: Sampling) -> Iterator[list[int]]:
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if how.seed is None else how.seed % 2**64)
+def _generate(
+    model: Llama,
+    way: str,
+    prompt: Sequence[int],
+    how: Sampling,
+    generator: torch.Generator,
+    given: Sequence[Sequence[int]] = (),
+) -> Iterator[list[int]]:
+    """Each sample may be `given` its first tokens."""
     device, context = _probes.device_of(model), model.config.context
     read = _reader(model, way, how.num_samples, min(context, len(prompt) + how.max_new_tokens))
     tokens = torch.tensor(prompt[-context:], device=device).expand(how.num_samples, -1)
-    for _ in range(how.max_new_tokens):
+    for place in range(how.max_new_tokens):
         if tokens.shape[1] > context:  # full: start again from the later half
             tokens = tokens[:, -max(1, context // 2) :]
         new = draw(read(tokens).cpu(), how, generator)
+        for sample, first in enumerate(given):
+            if place < len(first):
+                new[sample] = first[place]
         tokens = torch.cat([tokens, new.to(device)], 1)
         yield new.flatten().tolist()
 
@@ -165,14 +180,44 @@ class Ending:
 
 def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
     """Yield (sample, more of its text) until each has met a stop string or its document's end."""
-    prompt = tokenizer.encode(how.prompt.encode(errors="replace").decode()) or [tokenizer.bos]
-    decoders = [tokenizer.decoder(prompt) for _ in range(how.num_samples)]
-    endings = [Ending(how.stop) for _ in range(how.num_samples)]
-    for number, tokens in enumerate(generate(model, prompt, how), 1):
+    if not how.max_new_tokens:
+        return
+    ids, generator = _prompts.encode(tokenizer, how.prompt), _generator(how)
+    given: list[list[int]] = [[]] * how.num_samples
+    kept = len(ids)
+    if how.prompt and (healing := _prompts.heal(model, tokenizer, ids)):
+        ids, kept, ways, chances = healing
+        choices = draw(chances.expand(how.num_samples, -1), how, generator)
+        given = [ways[choice] for choice in choices.flatten().tolist()]
+    yield from _stream(model, tokenizer, how, generator, ids[:kept], ids[kept:], given)
+
+
+def _stream(
+    model: Llama,
+    tokenizer: Tokenizer,
+    how: Sampling,
+    generator: torch.Generator,
+    prompt: list[int],
+    typed: list[int],
+    given: list[list[int]],
+) -> Iterator[tuple[int, str]]:
+    """The tokens `given` to a sample spell those that were `typed` again, and maybe more."""
+    seen = prompt if how.prompt or prompt == [tokenizer.bos] else []
+    decoders = [tokenizer.decoder(seen) for _ in given]
+    repeated = [len("".join(map(tokenizer.decoder(seen), typed)))] * len(given)  # characters
+    lengths = [how.max_new_tokens + len(first) - (first != typed) for first in given]
+    endings, ends = [Ending(how.stop) for _ in given], ends_of(tokenizer)
+    longest = replace(how, max_new_tokens=max(lengths))
+    steps = _generate(model, _quickest_way(model), prompt, longest, generator, given)
+    for number, tokens in enumerate(steps, 1):
         for sample, token in enumerate(tokens):
             if not endings[sample].reached:
-                last = token == tokenizer.eos or number == how.max_new_tokens
-                yield sample, endings[sample].feed(decoders[sample](token), last)
+                text = "" if token in ends else decoders[sample](token)
+                text, repeated[sample] = (
+                    text[repeated[sample] :],
+                    max(0, repeated[sample] - len(text)),
+                )
+                yield sample, endings[sample].feed(text, token in ends or number == lengths[sample])
         if all(ending.reached for ending in endings):
             return
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -103,7 +104,7 @@ def test_caps_and_skipped_rows_are_reported():
     prepared = prepare("a.jsonl", max_bytes=50_000, val_bytes=1000)
     assert prepared.train.text.size + prepared.val.text.size == 50_000
     assert 800 < prepared.val.text.size <= 1000
-    skipped, stopped, capped = prepared.notes
+    skipped, stopped, capped, _overlap = prepared.notes
     assert (
         skipped == "skipped 3 empty documents" and "--max-bytes" in stopped and "capped" in capped
     )
@@ -193,3 +194,41 @@ def test_each_pass_has_every_token_once_in_a_new_order():
     assert (first != second).any() and (first != tokens.batch(1, range(100), 10)).any()
     assert (tokens.batch(0, range(40, 60), 10) == first[40:60]).all()
     assert len(set(np.diff(first[:, 0]) % 1000)) > 40
+
+
+def unique(size, seed):
+    rng = random.Random(seed)
+    return " ".join(rng.randbytes(3).hex() for _ in range(size // 7))
+
+
+def test_the_share_of_held_out_text_that_is_also_trained_on_is_told():
+    rows = [unique(40, seed) for seed in range(100)]
+    assert prepare(write_rows("a.jsonl", rows)).notes == []
+    (note,) = prepare("a.jsonl", val_data=write_rows("b.jsonl", [rows[5], unique(40, -100)])).notes
+    assert note.startswith("50.0% of the held-out text")
+    write("c.txt", unique(90_000, 1))
+    (note,) = prepare("c.txt", val_data=write("d.txt", unique(9000, 2) + unique(3000, 1))).notes
+    assert float(note.partition("%")[0]) == pytest.approx(25, abs=1)
+
+
+@pytest.mark.parametrize("make", [shutil.copy, os.link, os.symlink])
+def test_val_data_that_is_the_data_under_another_name_is_refused(make):
+    make(write("a.txt", unique(9000, 0)), "b.txt")
+    with pytest.raises(UserError, match="held-out text must be other text"):
+        prepare("a.txt", val_data="b.txt", val_bytes=1000)
+
+
+def test_notes_name_unread_sources_surrogates_and_the_flag_that_splits():
+    write("a.txt", "".join(f"{unique(40, n)}\n<|endoftext|>\n" for n in range(40)))
+    notes = prepare("a.txt", write("b.txt", "unread"), max_bytes=999).notes
+    assert '--split-on "<|endoftext|>"' in notes[0] and notes[1].endswith("b.txt")
+    split = prepare("a.txt", split_on="<|endoftext|>", val_bytes=0)
+    assert decoded(split, "train") == [unique(40, n) for n in range(40)] and not split.notes
+    halved = prepare(write_rows("c.jsonl", ["a\ud83d b", "c"]), val_bytes=0)
+    assert decoded(halved, "train") == ["a\ufffd b", "c"] and "1 lone" in halved.notes[0]
+
+
+def test_chars_gives_every_character_one_token():
+    content = prose(9000) + "\t木ß🙂" + prose(9000, 1)
+    prepared = prepare(write("a.txt", content), tokenizer="chars", val_bytes=0)
+    assert decoded(prepared, "train") == [content] and prepared.train.count == len(content) + 1

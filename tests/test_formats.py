@@ -53,3 +53,12 @@ def test_a_half_done_comparison_goes_on_under_the_same_plan(capsys):
     variants = json.loads(Path("comparison/results.json").read_text())["variants"]
     for variant, losses in zip(variants, expected["val_loss"], strict=True):
         assert variant["val_loss"] == pytest.approx(losses, rel=1e-4)
+
+
+def test_it_resumes_on_its_own_text_although_archives_in_a_folder_are_now_read():
+    Path("folder").mkdir()
+    shutil.make_archive("folder/backup", "zip", base_dir="prose.txt")
+    shutil.copy("prose.txt", "folder")
+    for steps in 11, 12:
+        resume("run", "--data folder --steps", steps)
+    assert column("run", "step") == list(range(1, 13))

@@ -1,9 +1,14 @@
+import bz2
 import csv
 import functools
 import gzip
 import io
 import json
+import lzma
+import random
+import shutil
 import socket
+import sys
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
@@ -14,8 +19,14 @@ from helpers import ROOT, finish, free_port, serving, start
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import sources, tables
+from data import _download, sources, tables
+from data._reading import split_at
 from data.messages import UserError
+
+if sys.version_info < (3, 14):
+    from backports import zstd
+else:
+    from compression import zstd
 
 ROWS = ["NA", "007", "null", 'She said, "no; never".', "two\nlines", "2024-01-02", "café 🙂"]
 
@@ -61,6 +72,10 @@ TABLES = {
     "empty-rows.jsonl": '\n{"text": null}\n{}\nnull\n' + JSONL + '\n{"text": ""}',
     "lines.json": JSONL,
     "array.json": json.dumps([{"n": 1, "body": row} for row in ROWS], indent=2),
+    "nested.json": json.dumps({"version": "v1", "data": [{"id": "a1", "text": r} for r in ROWS]}),
+    "listed.jsonl": json.dumps({"text": ROWS[:3]}) + json.dumps({"text": ROWS[3:]}),
+    "labels.jsonl": "".join(json.dumps({"mood": "good", "at": "9:30", "b": r}) for r in ROWS),
+    "no-header.csv": as_csv().partition("\n")[2],
     "strings.json": json.dumps(ROWS),
 }
 SAVINGS = {
@@ -103,14 +118,38 @@ def test_any_cells_come_back_from_csv_and_json(rows, separator):
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "badly quoted"),
         ("a.jsonl", "Export\n" + JSONL, "row 1 is not valid JSON: 'Export'"),
         ("a.jsonl", JSONL + '{"text": "cut', "row 8 is not valid JSON"),
-        ("a.jsonl", '{"text": ["a"]}', "row 1 has a list"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "cannot encode"),
+        ("a.jsonl", JSONL + '{"text": {"en": "a"}}', "row 8 has a dict"),
+        ("a.jsonl", JSONL + '["a", "b"]', "row 8 is an array"),
+        ("a.jsonl", '["a", "b"]\n["c", "d"]', "row 1 is an array"),
+        ("a.json", '[{"text": "a"}, ["b"]]', "row 2 is an array"),
+        ("a.json", '[{"text": "a"}, {"text": "b"},', "cut off after row 2"),
+        ("a.json", '[{"text": "a"}, {"text": "b', "row 2 is not valid JSON"),
+        ("a.jsonl", JSONL + '{"a":' * 9999, "row 8 is nested too deep"),
+        ("a.jsonl", '{"id": "talk_1", "date": "3 May 2024", "label": "yes"}\n' * 3, "cannot tell"),
+        ("a.jsonl", '{"title": "A b", "meta": {"body": "C d"}}\n', "'title', 'meta.body'"),
+        ("a.json", json.dumps({"text": "About", "rows": [{"text": "A b c"}] * 20}), "'rows.text'"),
+        ("a.csv", "0,One day it rained.,We stayed in.\n1,Next.,Out.\n", "--text-field 3: 2 ("),
+        ("a.csv", "Emma\nOlivia\n", "as in --text-field 1"),
+        ("a.csv", "It rained all day long.\nWell, we left.\n", "--split-on"),
+        ("a.txt", "late " * 9999 + "\0", "NUL"),
+        ("a.jsonl", '{"text": "a\\u0000"}', "NUL"),
+        ("a.jsonl", '{"prompt": "a", "completion": "b\\u0000"}', "NUL"),
+        ("a.txt", "One two".encode("utf-16-be"), "--encoding utf-16-be"),
+        ("a.txt", "Раз два".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.xlsx", b"PK\3\4", "spreadsheet; save it as CSV"),
+        ("a.csv", b"PK\3\4 xl/", "spreadsheet"),
+        ("a.docx", b"PK\3\4", "Word"),
+        ("a.txt", "%PDF-1.4", "PDF"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.txt.gz", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.txt.zst", zstd.compress(random.Random(0).randbytes(9999).hex().encode())[:-9], "ended"),
+        ("a.zip", "text", "not a zip"),
         ("a.txt", "Käfer".encode("latin-1"), "--encoding"),
         ("a.csv", as_csv().encode("utf-16"), "--encoding"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "ended before"),
         ("a.parquet", "text", "cannot read it"),
     ],
-    ids=range(13),
+    ids=lambda value: str(value)[:20],
 )
 def test_an_unreadable_file_is_named_with_the_cause(name, content, cause):
     with pytest.raises(UserError) as caught:
@@ -182,6 +221,8 @@ def test_parquet_and_dataset_folders_are_read_without_the_network(monkeypatch):
         pq.write_table(pa.table({"text": [split]}), f"set/{split}.parquet")
     assert documents("hf:set") == ["train"]
     assert documents("hf:set:small:test") == documents("hf:set::test") == ["test"]
+    pq.write_table(pa.table({"text": ROWS}), "set/train.parquet")
+    assert documents("hf:set::train[1:3]") == ROWS[1:3]
     with pytest.raises(UserError, match="nope"):
         documents("hf:set:small:nope")
     assert attempts == []
@@ -192,6 +233,10 @@ def test_urls_are_read_like_files():
     pq.write_table(pa.table({"text": ROWS}), "a.parquet")
     with serving(functools.partial(SimpleHTTPRequestHandler, directory=Path.cwd())) as url:
         assert documents(f"{url}/a.jsonl.gz?download=1") == documents(f"{url}/a.parquet") == ROWS
+        shutil.make_archive("ü b", "zip", base_dir="a.parquet")
+        assert documents(f"{url}/ü b.zip") == documents(f"{url}/%C3%BC%20b.zip") == ROWS
+        with pytest.raises(UserError, match="a web page"):
+            documents(f"{url}/" + save("page.txt", "\n<!DOCTYPE html><html>"))
         with pytest.raises(UserError, match="404"):
             documents(f"{url}/missing.txt")
 
@@ -201,6 +246,7 @@ def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")
 
+    monkeypatch.setattr(_download, "PAUSES", [0, 0])
     with serving(Dropping) as url, pytest.raises(UserError, match="cut short"):
         documents(f"{url}/a.txt")
     with pytest.raises(UserError, match="refused"):
@@ -218,3 +264,84 @@ def test_an_unreachable_hub_gets_a_message():
         process = start(ROOT / "train.py", "--data someone/stories", env={"HF_ENDPOINT": url})
         _, err = finish(process, succeeds=False)
     assert "error: someone/stories: cannot read it as a dataset" in err and "Traceback" not in err
+
+
+@pytest.mark.parametrize("header", ["", "Customer Feedback,More\n"])
+def test_a_column_is_chosen_by_number_and_no_row_is_lost(header):
+    save("a.csv", header + "It rained all day.,1\nWe stayed in; so did they.,2\n")
+    assert documents("a.csv", field="1") == ["It rained all day.", "We stayed in; so did they."]
+    save("names.csv", "Emma\nOlivia\n")
+    assert documents("names.csv", field="1") == ["Emma", *documents("names.csv", field="Emma")]
+
+
+def test_a_dotted_path_goes_through_lists():
+    row = {"about": "Hi there", "Data": [{"parts": [{"a.b": "one"}, {"a.b": ["two", None]}]}]}
+    assert documents(save("a.json", json.dumps(row)), field="data.parts.a.b") == ["one", "two"]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("bz2", bz2), ("XZ", lzma), ("zst", zstd)])
+def test_every_compression_gives_the_same_rows_across_frames(suffix, library):
+    halves = library.compress(JSONL[:50].encode()) + library.compress(JSONL[50:].encode())
+    assert documents(Path(save(f"d/a.jsonl.{suffix}", halves)).parent) == ROWS
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "tar", "gztar", "xztar"])
+def test_a_project_gives_its_text_whether_it_is_a_folder_or_an_archive(form):
+    notebook = {"cells": [{"source": ["a\n", "b"], "outputs": ["AAAA"]}, {"source": "c"}]}
+    plain = {
+        "p/a.js": "let a = 1;\n" * 99,
+        "p/package.json": '{"name": "pond", "description": "A small pond."}',
+        "p/sub/fixture.csv": "a b,c d\ne f,g h\n",
+        "p/tsconfig.json": "// a comment\n{}",
+    }
+    unwanted = {
+        "p/.git/x": "x",
+        "p/big.txt": "version https://git-lfs.github.com/spec/v1\n",
+        "p/logo.png": b"\x89PNG\0",
+        "p/runs/one/run.json": "{}",
+        "p/runs/one/config.toml": "x",
+    }
+    tables = {"p/x.ipynb": json.dumps(notebook), "p/z.jsonl.gz": gzip.compress(JSONL.encode())}
+    for name, content in (plain | unwanted | tables).items():
+        save(name, content)
+    source = "p" if form == "folder" else shutil.make_archive("a", form, base_dir="p")
+    assert documents(source) == [*plain.values(), "a\nb\n\nc", *ROWS]
+
+
+def test_a_folder_of_tables_in_doubt_is_refused_even_beside_a_script():
+    save("d/prepare.py", "pass")
+    save("d/a.json", json.dumps([{"title": f"A b {n}", "body": f"C d {n}"} for n in "xyz"]))
+    with pytest.raises(UserError, match="--text-field"):
+        documents("d")
+
+
+def test_a_wildcard_passes_over_runs():
+    for name in "a.py", "runs/x/model.py", "runs/x/run.json", "runs/x/config.toml":
+        save(name, name)
+    assert documents("**/*.py") == ["a.py"] and documents("runs/x/*.py") == ["runs/x/model.py"]
+
+
+def test_a_saved_dataset_gives_its_train_split():
+    from datasets import Dataset, DatasetDict
+
+    splits = {
+        "train": Dataset.from_dict({"text": ROWS}),
+        "test": Dataset.from_dict({"text": ["t"]}),
+    }
+    DatasetDict(splits).save_to_disk("saved")
+    assert documents("saved") == documents("saved/train") == documents("hf:saved") == ROWS
+    assert documents("saved/test") == documents("hf:saved::test") == ["t"]
+
+
+def test_a_drive_letter_and_a_slice_keep_their_colons():
+    assert sources.dataset_parts(r"hf:C:\data::train[:10]") == (r"C:\data", "", "train[:10]")
+
+
+@given(st.lists(st.text("ab\n", max_size=5)), st.sampled_from(["\n", "ab", "\n\n"]), st.booleans())
+def test_splitting_does_not_depend_on_where_the_blocks_end(blocks, marker, long):
+    blocks = ["x" * 200_000, *blocks] if long else blocks
+    found = []
+    for starts, text in split_at(marker, blocks):
+        found += [""] * starts
+        found[-1] += text
+    assert found == [part.strip("\n") for part in "".join(blocks).split(marker) if part.strip()]

@@ -9,13 +9,14 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from data._chat import ends_of
 from data._layout import BEST, LAST
 from data.files import write_whole
 from data.messages import UserError
 from data.sources import is_hub_name
 from data.tokenizer import FILES, Tokenizer, load_tokenizer
 from model import FFNS, Llama, ModelConfig
-from runtime import _probes
+from runtime import _probes, _prompts
 from runtime.hardware import check_fit
 from runtime.store._code import build
 from runtime.store._stock import ACTIVATIONS, is_stock
@@ -42,6 +43,7 @@ def to_transformers(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]
     family = "Llama" if config.gated else "Arcee"  # Arcee is Llama without the gate
     own = {f.name: getattr(config, f.name) for f in fields(config) if f.name not in NAMES}
     del own["dropout"]
+    ends = ends_of(tokenizer)
     if config.ffn_dim not in (None, config.width):
         own["ffn_dim"] = config.ffn_dim
     return {
@@ -51,10 +53,11 @@ def to_transformers(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]
         **{theirs: getattr(config, ours) for ours, theirs in NAMES.items()},
         "intermediate_size": config.width,
         "bos_token_id": tokenizer.bos,
-        "eos_token_id": tokenizer.eos,
+        "eos_token_id": ends if ends[1:] else tokenizer.eos,
         "dtype": "float32",
         "nanoglu_format_version": FORMAT_VERSION,
         "nanoglu_config": own,
+        "nanoglu_prompts": {"begins": tokenizer._begins, "opening": tokenizer._opening},
     }
 
 
@@ -141,10 +144,14 @@ class Checkpoint:
         folder = locate(str(name))
         config, stored = read_config(folder)
         eos, bos = (stored.get(f"{end}_token_id") for end in ("eos", "bos"))
-        eos = eos[0] if isinstance(eos, list) else 2 if eos is None else eos  # Llama's default
+        eos, *ends = (
+            eos if isinstance(eos, list) else [2 if eos is None else eos]
+        )  # Llama's default
         tokenizer = load_tokenizer(folder, eos if bos is None else bos, eos)
         if tokenizer.size > config.vocab_size:
             raise UserError(f"the tokenizer in {folder} has more tokens than its model")
+        tokenizer._ends = ends
+        _prompts.recall(tokenizer, stored, folder.resolve().parent)
         return cls(folder, config, tokenizer, stored)
 
     def load(self, device: str = "cpu", model_class: type[Llama] = Llama, **changes: Any) -> Llama:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.settings import _ADDED, Settings
+from data._download import hide_secrets
 from data._layout import RECORD
 from data.corpus import Corpus
 from data.files import write_whole
@@ -36,6 +37,11 @@ def read_record(run: Path) -> Record:
     return read_json(run / RECORD)
 
 
+def _has_old_reader(record: Record) -> bool:
+    """Whether the run took a CSV's first line for its header, a notebook for text, and so on."""
+    return record.get("reader", 1) == 1
+
+
 def write_record(run: Path, record: Record) -> None:
     write_whole(run / RECORD, json.dumps(record, indent=2) + "\n")
 
@@ -48,7 +54,8 @@ def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:
     for name, now in texts_of(corpus).items():
         if now != record["texts"][name]:
             names = settings.val_data if name == "held-out" and settings.val_data else settings.data
+            origin = ", ".join(map(hide_secrets, names)) or "the standard library"
             raise UserError(
-                f"the {name} text from {', '.join(names) or 'the standard library'} has changed: "
+                f"the {name} text from {origin} has changed: "
                 f"it was {amount(record['texts'][name])} and is {amount(now)}"
             )

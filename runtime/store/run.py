@@ -17,14 +17,20 @@ from data.corpus import Corpus, prepare
 from data.files import write_whole
 from data.messages import UserError, count, note
 from model import Llama, ModelConfig
-from runtime import hardware
+from runtime import _prompts, hardware
 from runtime.command import command_line, short
 from runtime.job import Job
 from runtime.store import _code, checkpoint
 from runtime.store.checkpoint import WEIGHTS, Checkpoint
-from runtime.store.record import check_same_text, make_record, read_record, write_record
+from runtime.store.record import (
+    _has_old_reader,
+    check_same_text,
+    make_record,
+    read_record,
+    write_record,
+)
 from runtime.training.optimizer import Optimizer
-from runtime.training.options import check_shape
+from runtime.training.options import _lent_tokenizer, check_shape
 
 RUN_FILES = (CONFIG, LOG, BEST, LAST, BOARD, PLOT, CODE)
 
@@ -75,20 +81,22 @@ def saved_step(run: Path) -> int:
 
 
 def prepare_start(
-    settings: Settings, source: str | Path | None, processes: int
+    settings: Settings, source: str | Path | None, processes: int, old_reader: bool = False
 ) -> tuple[Checkpoint | None, Corpus, ModelConfig]:
     """The checkpoint to start from, the text and the model's shape, if the run can work."""
     start = Checkpoint.open(source) if source else None
     if start:
         check_shape(settings, start.config, source)
-    hardware.check_training_fits(settings, settings.model_config(), processes)
-    corpus = prepare(settings, start.tokenizer if start else None)
+    if not settings.prepare_only:
+        hardware.check_training_fits(settings, settings.model_config(), processes)
+    lent = start.tokenizer if start else _lent_tokenizer(settings)
+    corpus = prepare(settings, lent, old_reader=old_reader, portable=settings.prepare_only)
     if corpus.train.count <= settings.context:
         raise UserError(
             f"the training text has {count(corpus.train.count, 'token')}, too few for "
             f"--context {settings.context}; give more text or a shorter context"
         )
-    if corpus.val.count < 2:
+    if corpus.val.scored < 1:
         raise UserError("no text is left to hold out; give more text, or --val-data")
     vocab_size = start.config.vocab_size if start else corpus.tokenizer.size
     return start, corpus, replace(settings.model_config(), vocab_size=vocab_size)
@@ -114,11 +122,13 @@ class Run:
         self.best_facts = checkpoint.read_facts(self.best / WEIGHTS) if has_best else {}
 
         source = self.last if self.step else settings.init_from
-        self.start, self.corpus, self.config = prepare_start(settings, source, self.job.size)
         self._earlier = read_record(self.folder) if resume else {}
+        old = resume and _has_old_reader(self._earlier)
+        self.start, self.corpus, self.config = prepare_start(settings, source, self.job.size, old)
         if resume:
             check_same_text(self._earlier, self.corpus, settings)
-        self.record = make_record(self.config, self.corpus)
+        self.record = make_record(self.config, self.corpus) | {"reader": 1 if old else 2}
+        _prompts.learn(self.corpus, settings.tokens, self.start.tokenizer if self.start else None)
         self.micro_batch = hardware.micro_batch(settings, self.config, self.job.size)
         self.settings = replace(settings, compile=hardware.choose_compile(settings, self.config))
 

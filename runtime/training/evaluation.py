@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +21,7 @@ def total_loss(
     context: int,
     share: slice = slice(None),  # noqa: B008
     on_batch: Callable[[int], object] = lambda scored: None,
+    rows: int | None = None,
 ) -> float:
     """The nats summed over consecutive windows of `context` tokens, in a `share` of the batches.
 
@@ -30,18 +30,19 @@ def total_loss(
     was_training = model.training
     model.eval()
     device = device_of(model)
-    batches = tokens.in_order(context, max(1, BATCH_TOKENS // context))
-    total = 0.0
-    for start, rows, length in islice(batches, share.start, share.stop, share.step):
-        ids = torch.from_numpy(tokens.read(start, rows * length + 1)).to(device)
+    sums = []
+    for batch in tokens.all_examples(context, rows or max(1, BATCH_TOKENS // context), share):
+        inputs, targets = torch.from_numpy(batch).to(device, non_blocking=True)
         with _shortcuts.for_attention(device):
-            logits = model(ids[:-1].view(rows, length))
-        total += F.cross_entropy(logits.flatten(0, 1).float(), ids[1:]).item() * rows * length
-        on_batch(rows * length)
+            logits = model(inputs)
+        sums.append(
+            F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        )
+        on_batch(int((batch[1] >= 0).sum()))
     model.train(was_training)
-    return total
+    return math.fsum(torch.stack(sums).tolist()) if sums else 0.0  # the one wait for the device
 
 
 def scores(nats: float, tokens: Tokens) -> dict[str, float]:
     """Nats a token, and bits a byte, which does not depend on the tokenizer."""
-    return {"val_loss": nats / (tokens.count - 1), "val_bpb": nats / math.log(2) / tokens.text.size}
+    return {"val_loss": nats / tokens.scored, "val_bpb": nats / math.log(2) / tokens.scored_bytes}

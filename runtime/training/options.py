@@ -10,6 +10,7 @@ from configs.settings import _ADDED, TYPES, Settings, _read_toml, _typed, flag, 
 from data._layout import CONFIG
 from data.messages import UserError
 from data.sources import absolute
+from data.tokenizer import Tokenizer
 from model import ModelConfig
 from runtime import hardware
 from runtime.store.checkpoint import Checkpoint
@@ -27,10 +28,20 @@ SHAPE = (
     "rope_theta",
     *_ADDED,
 )
+_LEARNT = "bpe", "chars"  # tokenizers
 # What leaves the result alone, or is checked through the text that it leads to.
-TEXT = {"data", "val_data", "text_field", "encoding", "max_bytes", "val_bytes"}
+TEXT = {"data", "val_data", "text_field", "split_on", "encoding", "max_bytes", "val_bytes"}
 LAYOUT = {"micro_batch_size", "device", "precision", "compile"}
-OUTPUT = {"out", "log_every", "eval_every", "save_every", "dry_run"}
+OUTPUT = {
+    "out",
+    "log_every",
+    "eval_every",
+    "save_every",
+    "dry_run",
+    "prepare_only",
+    "keep_every",
+    "log_with",
+}
 
 
 def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
@@ -57,6 +68,10 @@ def _settle(
         defaults["context"] = min(defaults["context"], config.context)
         values = defaults | (values if start.config else {})
     settings = overlay(Settings(**values))
+    if source and settings.tokenizer != "bpe":
+        raise UserError("--init-from keeps the model's tokenizer, so it takes no --tokenizer")
+    if lent := _lent_tokenizer(settings):
+        settings = replace(settings, vocab_size=lent.size)
     if source:
         check_shape(settings, config, source)
         if (settings.vocab_size, settings.ffn_multiplier, settings.multiple_of) != (
@@ -66,6 +81,15 @@ def _settle(
         ):
             raise UserError("--init-from keeps the model's vocabulary and FFN width")
     return resolve(settings), False
+
+
+def _lent_tokenizer(settings: Settings) -> Tokenizer | None:
+    if settings.tokenizer in _LEARNT:
+        return None
+    try:
+        return Checkpoint.open(settings.tokenizer).tokenizer
+    except UserError as error:
+        raise UserError(f"--tokenizer takes bpe, chars or a model: {error}") from error
 
 
 def shape_of(config: ModelConfig) -> dict[str, Any]:
@@ -119,6 +143,9 @@ def resolve(settings: Settings) -> Settings:
         settings,
         data=tuple(map(absolute, settings.data)),
         val_data=tuple(map(absolute, settings.val_data)),
+        tokenizer=settings.tokenizer
+        if settings.tokenizer in _LEARNT
+        else absolute(settings.tokenizer),
         init_from=settings.init_from and absolute(settings.init_from),
         device=device,
         precision=hardware.choose_precision(settings.precision, device),

@@ -1,0 +1,78 @@
+"""One pass over the sources: how to read them, and what to tell the user afterwards."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from data.messages import count
+
+MARKER = "<|endoftext|>"
+
+
+@dataclass
+class Reading:
+    split_on: str = ""
+    old: bool = False  # as for a run of the first release, which must get its own text again
+    downloads: Path | None = None  # where a download waits for the next try
+
+    name: str = ""  # of the file in hand
+    shapes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
+    replaced: int = 0
+    unanswered: int = 0
+    markers: int = 0
+
+    def chose(self, shape: str) -> None:
+        self.shapes[shape].append(self.name)
+
+    def describe(self) -> str:
+        return "; ".join(f"{shape} of {few(names, 1)}" for shape, names in self.shapes.items())
+
+    def take_notes(self, size: int = 0) -> list[str]:
+        """What has come up since the last call, in `size` bytes of text."""
+        notes = [f"left out {few(names)}: {reason}" for reason, names in self.left_out.items()]
+        if self.replaced:
+            notes.append(f"replaced {count(self.replaced, 'lone surrogate')} by U+FFFD")
+        if self.unanswered:
+            notes.append(f"skipped {count(self.unanswered, 'conversation')} with no answer")
+        if self.markers > 2 + size // 100_000:
+            notes.append(
+                f"the text holds {MARKER} {self.markers:,} times; to start a document at each, "
+                f'add --split-on "{MARKER}"'
+            )
+        self.left_out.clear()
+        self.replaced = self.unanswered = self.markers = 0
+        return notes
+
+
+def few(names: Sequence[str], shown: int = 5) -> str:
+    more = f" and {len(names) - shown:,} more" if names[shown:] else ""
+    return ", ".join(names[:shown]) + more
+
+
+def unescape(text: str) -> str:
+    r"""A flag's text, in which \n, \t and \\ stand for what a shell makes hard to type."""
+    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), text)
+
+
+def split_at(marker: str, blocks: Iterable[str]) -> Iterable[tuple[bool, str]]:
+    """(whether it starts a document, some text), without the markers and the newlines by them."""
+    rest, starts, kept = "", True, 2**16 + len(marker)
+
+    def ending(text: str) -> Iterable[tuple[bool, str]]:
+        text = text.strip("\n") if starts else text.rstrip("\n")
+        return [(starts, text)] if (text.strip() if starts else text) else []
+
+    for block in blocks:
+        *ended, rest = (rest + block).split(marker)
+        for text in ended:
+            yield from ending(text)
+            starts = True
+        if len(rest) > 2 * kept:  # a long document goes on, but a marker may have begun
+            if text := rest[:-kept].lstrip("\n" if starts else ""):
+                yield starts, text
+                starts = False
+            rest = rest[-kept:]
+    yield from ending(rest)

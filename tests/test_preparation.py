@@ -1,0 +1,150 @@
+"""Preparation that is interrupted, reads from a bad network, or happens on another machine."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import assert_same_run, prose, refusal, resume, serving, train
+
+from data import _download, _machine, corpus, tables
+from data.messages import UserError
+from data.tokenizer import OwnTokenizer
+
+TEXT = prose(60_000)
+
+
+def ids(*names, **settings):
+    tokens = corpus.prepare(corpus.DataSettings(names, vocab_size=400, **settings)).train
+    return tokens.read(0, tokens.count).tolist()
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch, cache):
+    monkeypatch.setattr(_download, "PAUSES", [0, 0])
+    Path("a.txt").write_text(TEXT, encoding="utf-8")
+
+
+def server(body, allowance, ranges=True):
+    """It sends `allowance(request number)` bytes of each answer, and notes where each began."""
+
+    class Handler(BaseHTTPRequestHandler):
+        starts, content = [], body
+
+        def do_GET(self):
+            start = int(re.sub(r"\D", "", self.headers["Range"] or "0")) if ranges else 0
+            self.starts.append(start)
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(self.content) - start))
+            self.end_headers()
+            self.wfile.write(self.content[start:][: allowance(len(self.starts))])
+
+    return Handler
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_dropped_connection_is_taken_up_again(ranges):
+    handler = server(gzip.compress(TEXT.encode()), lambda request: 700 * request, ranges)
+    with serving(handler) as url:
+        assert ids(f"{url}/a.txt.gz") == ids("a.txt")
+    assert len(handler.starts) > 3
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_failed_download_goes_on_from_what_arrived_unless_the_file_changed(cache, changed):
+    handler = server(TEXT.encode(), lambda request: {1: 40_000, 2: 0, 3: 0, 4: 0}.get(request))
+    with serving(handler) as url:
+        with pytest.raises(UserError, match="cut short"):
+            ids(f"{url}/a.txt")
+        if changed:
+            handler.content = prose(50_000, 1).encode()
+            Path("a.txt").write_bytes(handler.content)
+        assert ids(f"{url}/a.txt") == ids("a.txt")
+    assert handler.starts.count(0) == 1 + changed and not list(cache.glob("*.partial"))
+
+
+def test_a_dataset_that_fails_or_is_left_goes_on_from_its_last_rows(monkeypatch):
+    import datasets
+
+    rows = [{"text": f"row {n}"} for n in range(1500)]
+    Path("set").mkdir()
+    for shard in range(3):
+        pq.write_table(
+            pa.Table.from_pylist(rows[500 * shard :][:500]), f"set/train-{shard}.parquet"
+        )
+    streamed, batches = [], datasets.IterableDataset.iter
+
+    def flaky(self, **how):
+        for number, batch in enumerate(batches(self, **how)):
+            if number == 2:
+                raise ConnectionError
+            streamed.append(len(batch))
+            yield batch
+
+    monkeypatch.setattr(datasets.IterableDataset, "iter", flaky)
+    assert list(tables.dataset_rows("set", Path("kept"), split="train[:300]")) == rows[:300]
+    assert list(tables.dataset_rows("set", Path("kept"), split="train")) == rows
+    assert sum(streamed) == len(rows)
+
+
+def test_interrupted_tokenizing_keeps_no_text_and_repeats_no_work(cache, monkeypatch):
+    monkeypatch.setattr(corpus.text, "PASSAGE", 40)
+    calls, encode = [], OwnTokenizer.encode_passages
+
+    def interrupted(self, texts):
+        calls.append(texts)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return encode(self, texts)
+
+    monkeypatch.setattr(OwnTokenizer, "encode_passages", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ids("a.txt", split_on="!")
+    assert not list(cache.glob("*.scratch"))
+    resumed = ids("a.txt", split_on="!")
+    assert calls[3] == calls[2]
+    shutil.rmtree(cache)
+    assert resumed == ids("a.txt", split_on="!")
+
+
+def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypatch):
+    train("a.txt", "unused", "--prepare-only")
+    assert not Path("unused").exists()
+    Path("there").mkdir()
+    shutil.copytree(cache, "there/copy")
+    here = train("a.txt", "run", "--steps 4 --warmup 0 --decay 0").absolute()
+    Path("a.txt").unlink()
+    monkeypatch.chdir("there")
+    monkeypatch.setenv("NANOGLU_CACHE", "copy")
+    resume(train("a.txt", "run", "--steps 2 --warmup 0 --decay 0"), "--steps 4")
+    assert json.loads(Path("run/run.json").read_text()) == json.loads(
+        (here / "run.json").read_text()
+    )
+    assert "does not fit" in refusal(train, "a.txt", "other", "--vocab-size 500")
+    assert "no such file" in refusal(train, "b.txt", "other")
+
+
+def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, capsys):
+    with serving(server(TEXT.encode(), lambda request: None)) as url:
+        flags = "--steps 2 --data", [f"{url}/a.txt?v=1&token=s3cret"]
+        resume(train("a.txt", "run", *flags), "--steps 3")
+        assert not [p for p in Path().rglob("*") if p.is_file() and b"s3cret" in p.read_bytes()]
+        shutil.rmtree(cache)
+        assert "give the whole URL again" in refusal(resume, "run", "--steps 4")
+        resume(shutil.copytree("run", "twin"), *flags, "--steps 4")
+    resume("run", "--steps 4")
+    assert_same_run("run", "twin")
+
+
+@pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 64)])
+def test_only_the_allowed_cores_are_used(monkeypatch, quota, most):
+    Path("cpu.max").write_text(quota)
+    monkeypatch.setattr(_machine, "CGROUP", Path())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert _machine.cores() == most
