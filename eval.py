@@ -1,5 +1,10 @@
 """Score a model on its run's held-out text, or on any other."""
 
+if __name__ == "__main__":  # before the slow imports
+    from runtime._help import answer_help
+
+    answer_help(__file__)
+
 import json
 import math
 from dataclasses import dataclass, field, replace

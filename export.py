@@ -1,6 +1,12 @@
 """Write a model as GGUF, for llama.cpp."""
 
+if __name__ == "__main__":  # before the slow imports
+    from runtime._help import answer_help
+
+    answer_help(__file__)
+
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +17,7 @@ from torch import Tensor
 from configs.flags import parse
 from data._chat import ends_of, template_of
 from data.files import replacing
-from data.messages import UserError, note
+from data.messages import UserError, _printable, note
 from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
 from model import FFNS, ModelConfig
 from runtime.command import command
@@ -133,6 +139,14 @@ def adapt(name: str, weight: Tensor, config: ModelConfig, architecture: str) -> 
     return weight
 
 
+def _is_ours(path: Path) -> bool:
+    """Our files begin with these three fields, and llama.cpp's own tools write others between."""
+    with path.open("rb") as file:
+        head = file.read(600)
+    fields = re.findall(rb"general\.(\w+)", head)
+    return head.startswith(b"GGUF") and fields[:3] == [b"architecture", b"name", b"file_type"]
+
+
 @command
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
@@ -141,6 +155,8 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--type {flags.type} is not one of {', '.join(TYPES)}")
     if flags.out.suffix.lower() != ".gguf" or flags.out.is_dir():
         raise UserError(f"--out must name a file that ends in .gguf, not {flags.out}")
+    if flags.out.exists() and not _is_ours(flags.out):
+        raise UserError(f"{flags.out} is not from nanoglu, and would be lost; choose another --out")
     import gguf
 
     checkpoint = Checkpoint.open(flags.model)
@@ -172,7 +188,8 @@ def main(argv: list[str]) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    print(f"{flags.out}: {architecture}, {kind}, {flags.out.stat().st_size / 1e6:,.1f} MB")
+    size = flags.out.stat().st_size / 1e6
+    print(f"{_printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
 """Generate text from a checkpoint."""
 
+if __name__ == "__main__":  # before the slow imports
+    from runtime._help import answer_help
+
+    answer_help(__file__)
+
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated

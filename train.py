@@ -1,6 +1,11 @@
 """Train a model. `train` tells the whole story, `Trainer.fit` is its loop and `Trainer.step` one
 update. docs/how-it-works.md walks through them."""
 
+if __name__ == "__main__":  # before the slow imports
+    from runtime._help import answer_help
+
+    answer_help(__file__)
+
 import math
 import random
 from collections.abc import Callable
@@ -95,11 +100,13 @@ class Trainer:
                 line = metrics.log(
                     step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores
                 )
-            with metrics.paused():
-                if evaluating:
-                    run.save_if_best(step, scores)  # best/, to sample from
-                if saving:
-                    run.save_last(step, self.optimizer, metrics.elapsed)  # last/, to resume from
+            with metrics.paused():  # a large model is written while the next steps run
+                if evaluating:  # best/, to sample from
+                    run.save_if_best(step, scores, wait=final)
+                if settings.keep_every and step % settings.keep_every == 0:
+                    run.keep(step)
+                if saving:  # last/, to resume from
+                    run.save_last(step, self.optimizer, metrics.elapsed, wait=final or stopping)
             on_step(step, line)
             if stopping:
                 break
@@ -138,8 +145,11 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """Score the held-out text, each process taking its share."""
         val, share = self.run.corpus.val, slice(self.job.rank, None, self.job.size)
+        rows = self.run.micro_batch if self.job.device.type == "cuda" else None  # to fill a GPU
         with self.accelerator.autocast():
-            nats = evaluation.total_loss(self.run.model, val, self.settings.context, share)
+            nats = evaluation.total_loss(
+                self.run.model, val, self.settings.context, share, rows=rows
+            )
         return evaluation.scores(self.job.sum(nats), val)
 
     def probe(self) -> float:
@@ -189,7 +199,7 @@ def main(argv: list[str]) -> None:
     run = train(settings, resume)
     if run.writes:
         best = Checkpoint.open(run.folder)
-        note(f"\nA sample from the best checkpoint, of step {run.best_facts['step']:,}:\n")
+        note(summary.describe_end(run))
         how = Sampling(max_new_tokens=128, seed=settings.seed)
         print(
             _dialogue.sample_text(best.load(settings.device), best.tokenizer, run.corpus.val, how)

@@ -11,6 +11,18 @@ from analysis.statistics import MAX_SEEDS, Paired, holm
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
 MANY_PASSES = 4  # from about here on, small models begin to learn the text by heart
+EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
+TEXT = {"data", "max_bytes", "text_field", "split_on", "encoding"}  # settings that choose it
+_INERT = {
+    "seed",
+    "val_data",
+    "micro_batch_size",
+    "log_every",
+    "eval_every",
+    "save_every",
+    "keep_every",
+    "log_with",
+}
 
 
 @dataclass
@@ -31,6 +43,14 @@ class Result:
     @property
     def tokens_per_step(self) -> int:
         return self.settings["batch_size"] * self.settings["context"]
+
+    @property
+    def tokens(self) -> int:
+        return self.settings["steps"] * self.tokens_per_step
+
+    @property
+    def tokens_per_parameter(self) -> float:
+        return self.tokens / self.record["parameters"]
 
     def final(self, metric: str) -> float | None:
         return None if self.diverged else self.lines[-1][metric]
@@ -65,10 +85,13 @@ class Variant:
     def held_out(self) -> set[str]:
         return {run.record["texts"]["held-out"]["digest"] for run in self.runs.values()}
 
+    def _trained_on(self) -> set[str]:
+        return {run.record["texts"]["training"]["digest"] for run in self.runs.values()}
+
 
 class Comparison:
-    def __init__(self, variants: list[Variant]):
-        self.variants = variants
+    def __init__(self, variants: list[Variant], text_varied: bool = False):
+        self.variants, self._text_varied = variants, text_varied
         self.baseline, *self.others = variants
         self.runs = [run for variant in variants for run in variant.runs.values()]
         one_tokenizer = len({run.record["tokenizer"] for run in self.runs}) == 1
@@ -86,12 +109,15 @@ class Comparison:
             ]
             variant.verdict, variant.remark = "cannot tell", self.obstacle(variant)
             paired = Paired(variant.differences) if len(variant.differences) > 1 else None
-            variant.interval = paired.interval if paired else None
+            variant.interval = paired.interval if paired and not variant.remark else None
             tests.append(None if variant.remark else paired)
         real = holm([test.p_value if test else 1.0 for test in tests])
         for variant, test, is_real in zip(self.others, tests, real, strict=True):
             if test and is_real:
                 variant.verdict = "better" if test.mean < 0 else "worse"
+                variant.remark = (
+                    "early training" if variant.first.tokens_per_parameter < EARLY else ""
+                )
             elif test:
                 seeds = test.seeds_needed(len(self.others))
                 variant.verdict = "no detectable difference"
@@ -111,6 +137,11 @@ class Comparison:
         """Why a variant can get no verdict, if it cannot."""
         if len(variant.held_out() | self.baseline.held_out()) > 1:
             return "the held-out texts differ"
+        differing = _differing([variant.first, self.baseline.first]).keys() - _INERT
+        varied = self._text_varied or (bool(differing) and differing <= TEXT)
+        ours, theirs = variant._trained_on(), self.baseline._trained_on()
+        if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not varied):
+            return "the training texts differ"
         if any(run.diverged for run in self.baseline.runs.values()):
             return "the baseline diverged"
         if any(run.diverged for run in variant.runs.values()):
@@ -122,10 +153,13 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         sizes = [variant.first.record["parameters"] for variant in self.variants]
-        passes = max(
-            r.settings["steps"] * r.tokens_per_step / r.record["train_tokens"] for r in self.runs
+        passes = max(run.tokens / run.record["train_tokens"] for run in self.runs)
+        stored = (run.record["texts"]["training"] for run in self.runs)
+        texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
+        other = (
+            [f"the runs trained on different texts: {'; '.join(texts)}"] if len(texts) > 1 else []
         )
-        return fairness_warnings(sizes, passes)
+        return fairness_warnings(sizes, passes) + other
 
 
 def _differing(runs: list[Result]) -> dict[str, list[Any]]:

@@ -1,10 +1,10 @@
 """Reading a run's metrics.jsonl."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from data._layout import LOG
+from data.files import _json_object
 from data.messages import UserError
 
 Line = dict[str, Any]
@@ -13,10 +13,18 @@ Line = dict[str, Any]
 def read_log(run: Path) -> list[Line]:
     path = run / LOG
     *whole, _cut_off = (path.read_bytes() if path.exists() else b"").split(b"\n")
-    try:
-        return [json.loads(line) for line in whole if line.strip()]
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    lines: list[Line] = []
+    for number, text in enumerate(whole, 1):
+        if text.strip():
+            line = _json_object(text, f"line {number} of {path}")
+            numbers = all(isinstance(value, int | float | None) for value in line.values())
+            step, before = line.get("step"), lines[-1]["step"] if lines else -1
+            if not (numbers and isinstance(step, int) and step > before):
+                raise UserError(
+                    f"line {number} of {path} is damaged: it is no later step's figures"
+                )
+            lines.append(line)
+    return lines
 
 
 def series(lines: list[Line], name: str) -> tuple[list[int], list[float]]:

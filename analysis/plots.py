@@ -1,6 +1,7 @@
 """loss.png, for one run and for a comparison."""
 
 import textwrap
+import warnings
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from analysis.logs import Line, series
+from data.messages import _printable
 
 if TYPE_CHECKING:  # it loads scipy, which a single run has no use for
     from analysis.comparison import Comparison
@@ -21,16 +23,22 @@ COLOURS = "#332288 #CC6677 #117733 #88CCEE #882255 #44AA99 #999933 #AA4499 #DDCC
 
 def clipped(name: str) -> str:
     """A name on two short lines at most, so that it leaves the plot its room."""
-    lines = textwrap.wrap(name, 26)
+    lines = textwrap.wrap(_printable(name), 26)
     return "\n".join(lines if len(lines) < 3 else [lines[0], f"…{name[-25:]}"])
 
 
 def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
-    axes.set_title(title, loc="left", parse_math=False)
+    axes.set_title(_printable(title), loc="left", parse_math=False)
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+
+
+def _save(figure: Figure, path: Path, dpi: int) -> None:
+    with warnings.catch_warnings():  # a name in a script that the font lacks shows as boxes
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(path, dpi=dpi, format="png")
 
 
 def plot_run(lines: list[Line], name: str, path: Path) -> None:
@@ -44,7 +52,7 @@ def plot_run(lines: list[Line], name: str, path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
     axes.legend(frameon=False)
-    figure.savefig(path, dpi=130, format="png")
+    _save(figure, path, 130)
 
 
 def plot_comparison(comparison: "Comparison", path: Path) -> None:
@@ -81,4 +89,4 @@ def plot_comparison(comparison: "Comparison", path: Path) -> None:
     gaps.set_yticks(range(len(variants)), [clipped(v.name) for v in variants], parse_math=False)
     gaps.set_ylim(len(variants) - 0.4, -0.6)
     gaps.xaxis.set_major_locator(MaxNLocator(6))
-    figure.savefig(path, dpi=180, format="png")
+    _save(figure, path, 180)

@@ -5,18 +5,27 @@ import os
 import re
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from analysis.comparison import Comparison, Variant
+from analysis._setup import facts, longer_steps
+from analysis.comparison import EARLY, Comparison, Result, Variant
 from analysis.plots import plot_comparison
 from data._layout import PLOT, REPORT, RESULTS
 from data.files import replacing, write_whole
+from data.messages import _printable
+
+
+class Commands(NamedTuple):
+    repeat: str
+    longer: str  # to which `--across steps=...` can be added, or ""
 
 
 def literal(value: object) -> str:
     """Markdown that shows a user's text as it is."""
     text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(
+        r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(" ".join(text.split()))
+    )
 
 
 def row(variant: Variant, metric: str) -> list[str]:
@@ -38,12 +47,34 @@ def table(comparison: Comparison) -> str:
     header = ["variant", "FFN width", "parameters", "tokens/s", "held-out loss", "difference"]
     rows = [[*header, "95% interval", "verdict"]]
     rows += [row(variant, comparison.metric) for variant in comparison.variants]
+    return _aligned(rows)
+
+
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
 
 
-def text(comparison: Comparison, notes: list[str]) -> str:
+def _closing(runs: list[Result], commands: Commands | None) -> list[str]:
+    """Whether it is all early training, and what the runs were."""
+    paragraphs = []
+    if steps := longer_steps(runs):
+        early = f"Under {EARLY} tokens for each parameter, a verdict is about early training."
+        if commands and commands.longer:
+            early += (
+                f" To check:\n\n    {commands.longer} --across steps={','.join(map(str, steps))}"
+            )
+        else:
+            early += f" To check, compare at about {steps[-1]:,} steps too."
+        paragraphs.append(early)
+    paragraphs.append(
+        "\n".join(f"- {name}: {literal(value)}" for name, value in facts(runs).items())
+    )
+    return paragraphs + ([f"To repeat it:\n\n    {commands.repeat}"] if commands else [])
+
+
+def text(comparison: Comparison, notes: list[str], commands: Commands | None = None) -> str:
     differing = comparison.differing_settings().items()
     listed = "; ".join(f"{name} ({', '.join(map(literal, values))})" for name, values in differing)
     paragraphs = [
@@ -55,6 +86,7 @@ def text(comparison: Comparison, notes: list[str]) -> str:
         f"The runs differ in: {listed or 'no setting'}.",
         *map(literal, notes),
         *(f"Warning: {warning}." for warning in comparison.warnings()),
+        *_closing(comparison.runs, commands),
     ]
     return "\n\n".join(paragraphs)
 
@@ -86,14 +118,19 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
         "variants": [entry(variant) for variant in comparison.variants],
         "differing_settings": comparison.differing_settings(),
         "warnings": comparison.warnings(),
+        "setup": facts(comparison.runs),
     }
 
 
-def write_report(comparison: Comparison, notes: list[str], out: Path) -> str:
+def write_report(
+    comparison: Comparison, notes: list[str], out: Path, commands: Commands | None = None
+) -> str:
     """Write the three files, and return the report's text."""
-    body = text(comparison, notes)
+    body, figures = text(comparison, notes, commands), results(comparison, out)
+    figures["notes"] = notes
+    figures["setup"]["command"] = commands and commands.repeat
     write_whole(out / REPORT, f"# Comparison\n\n{body}\n\n![Held-out loss](loss.png)\n")
-    write_whole(out / RESULTS, json.dumps(results(comparison, out), indent=2) + "\n")
+    write_whole(out / RESULTS, json.dumps(figures, indent=2) + "\n")
     with replacing(out / PLOT) as partial:
         plot_comparison(comparison, partial)
     return body

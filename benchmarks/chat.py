@@ -55,9 +55,7 @@ def main() -> None:
         flags = ["--init-from", MODEL, "--data", str(data), "--out", str(run), *sys.argv[1:]]
         before, time = share_right(MODEL, facts), seconds(lambda: train.main(flags))
         after = share_right(run, facts)
-    print(
-        f"{describe_machine()}\n{len(pairs)} pairs, {time:.0f} s; right before: {before}, after: {after}"
-    )
+    print(f"{describe_machine()}\n{len(pairs)} pairs, {time:.0f} s; right: {before}, then {after}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from runtime import generation, hardware
 from runtime.command import command
 from runtime.store.checkpoint import Checkpoint
 from runtime.training.options import read_options, read_run_settings
-from train import train
+from train import OnStep, train
 
 REFERENCE = "--dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 --batch-size 16"
 # The preset's model on the default text, with the part of its batch that one GPU takes at a time.
@@ -50,24 +50,26 @@ class Flags:
 
 def timing_plan(device: str) -> tuple[int, int]:
     """How many stretches are timed, after two that warm up, and the steps in each."""
-    return 15, 20 if device == "cuda" else 1
+    return (15, 20) if device == "cuda" else (7, 2)
 
 
 def training_row(run: Path, tokens_per_s: float) -> Row:
     on_gpu = read_run_settings(run).device == "cuda"
+    config = Checkpoint.open(run).config
     return {
         "tokens_per_s": tokens_per_s,
-        "flops_per_s": tokens_per_s * Checkpoint.open(run).config.flops_per_token,
+        "parameters": config.parameters,
+        "flops_per_s": tokens_per_s * config.flops_per_token,
         "peak_mb": torch.cuda.max_memory_allocated() / 1e6 if on_gpu else peak_megabytes(),
     }
 
 
-def our_training(run: Path, flags: str, device: str) -> Row:
+def our_training(run: Path, flags: str, device: str, on_step: OnStep = lambda *_: None) -> Row:
     """A real run, and the speed that it logged."""
     stretches, steps = timing_plan(device)
     flags += f" --steps {(2 + stretches) * steps} --log-every {steps} --val-bytes 2000"
     settings, _ = read_options([*flags.split(), "--device", device, "--out", str(run)])
-    train(settings, on_step=lambda step, figures: None)
+    train(settings, on_step=on_step)
     return training_row(run, statistics.median(series(read_log(run), "tokens_per_s")[1][2:]))
 
 
@@ -152,6 +154,9 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
     ours("swiglu, AdamW", f"{compiled} --optimizer adamw")
     for ffn in "swiglu", "geglu", "gelu":
         ours(f"{ffn}, Muon", f"{compiled} --ffn {ffn}")
+    if precision != "fp32":  # which most laptops use
+        run32 = ours("swiglu, AdamW, fp32", f"{compiled} --optimizer adamw --precision fp32")
+        measure("train transformers, fp32 compiled", their_training, run32, True)
     if device == "cuda":
         large = ours("124M, Muon", f"{LARGE} --compile on")
         measure(f"train 124M transformers, {precision} compiled", their_training, large, True)
@@ -174,6 +179,7 @@ def main(argv: list[str]) -> None:
 
     baselines = {
         "train swiglu, AdamW": f"train transformers, {precision} compiled",
+        "train swiglu, AdamW, fp32": "train transformers, fp32 compiled",
         "train swiglu, AdamW, eager": "train transformers, fp32 eager",
         "train swiglu, Muon": "train swiglu, AdamW",
         "train 124M, Muon": f"train 124M transformers, {precision} compiled",

@@ -36,7 +36,16 @@ class TrainFlags:
 
 def parse_known(kind: type[T], argv: Sequence[str], **options: Any) -> tuple[T, list[str]]:
     config = (tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff)
-    return tyro.cli(kind, args=argv, config=config, return_unknown_args=True, **options)
+    if {"-h", "--help"}.isdisjoint(argv):
+        return tyro.cli(kind, args=argv, config=config, return_unknown_args=True, **options)
+    # The help leaves out that None can be typed for whatever is optional.
+    return tyro.cli(
+        kind,
+        args=argv,
+        config=(*config, tyro.conf.DisallowNone),
+        return_unknown_args=True,
+        **options,
+    )
 
 
 def parse(kind: type[T], argv: Sequence[str], **options: Any) -> T:

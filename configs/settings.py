@@ -4,10 +4,12 @@ import difflib
 import math
 import numbers
 import os
+import re
 import tomllib
 import types
 import typing
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +25,22 @@ from model import FFNS, ModelConfig, ffn_width
 PRESETS = Path(__file__).parent
 MAX_VOCAB = 2**18
 MAX_CONTEXT = 2**20
+_MOST = {  # far past any real use; every other number can be at most 2**64
+    "vocab_size": MAX_VOCAB,
+    "context": MAX_CONTEXT,
+    "dim": 2**16,
+    "layers": 1024,
+    "ffn_dim": 2**20,
+    "multiple_of": 2**20,
+    "ffn_multiplier": 100,
+    "batch_size": 2**16,
+    "steps": 10**12,
+    "minutes": 10**6,
+    "lr": 1e30,
+    "weight_decay": 1000,
+    "clip": 1e30,
+    "rope_theta": 1e30,
+}
 CHOICES: dict[str, Collection[str]] = {
     "ffn": FFNS.keys(),
     "optimizer": ("muon", "adamw"),
@@ -60,6 +78,8 @@ _AddedSettings: Any = make_dataclass(
 class ModelSettings(_AddedSettings):
     ffn: Annotated[str, one_of("ffn")] = ModelConfig.ffn
     """The feed-forward network. The first five are gated, the others plain."""
+    size: str | None = field(default=None, kw_only=True)
+    """Parameters, such as 0.5M, 20M or 1B. Picks the shape, vocabulary, batch and steps."""
     dim: int = 144
     """The width of the residual stream. At a multiple of 3, all FFNs have equal parameters."""
     layers: int = 3
@@ -88,6 +108,8 @@ class ModelSettings(_AddedSettings):
 class OptimizationSettings:
     steps: int = 500
     """Optimizer steps."""
+    minutes: float | None = field(default=None, kw_only=True)
+    """Time this machine, and pick the steps and the size that end lowest in this long."""
     batch_size: int = 16
     """Sequences a step, over all processes."""
     micro_batch_size: int | None = None
@@ -152,12 +174,17 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
     def check(self) -> None:
         _check_added()
         for name, value in asdict(self).items():
+            for text in value if isinstance(value, tuple) else [value]:
+                if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
+                    raise UserError(f"{flag(name)} {text} is not UTF-8 text; rename it")
             if name in _ADDED:
                 continue
             if name in CHOICES:
                 check_choice(name, value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
                 check_number(name, value)
+        if self.size is not None:
+            _count(self.size)
         if self.dim % (2 * self.heads):
             options = [n for n in divisors(self.dim) if self.dim % (2 * n) == 0 and n <= 128]
             advice = f"--heads can be {listed(options)}" if options else "--dim must be even"
@@ -170,10 +197,6 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
                 f"--kv-heads {self.kv_heads} does not divide --heads {self.heads}; "
                 f"it can be {listed(divisors(self.heads))}"
             )
-        if self.vocab_size > MAX_VOCAB:
-            raise UserError(f"--vocab-size can be at most {MAX_VOCAB}")
-        if self.context > MAX_CONTEXT:
-            raise UserError(f"--context can be at most {MAX_CONTEXT}")
         if self.model_config().ffn_dim == 0:
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
         if self.split_on == "":
@@ -215,6 +238,16 @@ def _check_added() -> None:
             raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
 
 
+def _count(size: str) -> float:
+    number = size.strip().lower().replace("_", "")
+    number = number.replace(",", "") if re.fullmatch(r"\d+(,\d{3})+", number) else number
+    with suppress(ValueError):
+        unit = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9}.get(number[-1:])
+        if 1e5 <= (count := float(number[:-1]) * unit if unit else float(number)) <= 1e10:
+            return count
+    raise UserError(f"--size must be from 0.1M to 10B, written like 500k or 20M, not {size}")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -249,6 +282,8 @@ def check_number(name: str, value: float) -> None:
         good, rule = 0 < value < math.inf, "above 0"
     if not good:
         raise UserError(f"{flag(name)} must be {rule}, not {value}")
+    if value > (most := _MOST.get(name, 2**64)):
+        raise UserError(f"{flag(name)} can be at most {most}")
 
 
 def preset_names() -> list[str]:
@@ -278,6 +313,7 @@ def _typed(values: dict[str, Any], origin: object) -> dict[str, Any]:
         if setting not in TYPES:
             raise UserError(f"{origin}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
         try:
+            value = str(value) if setting == "size" and value is not None else value
             unset = setting in _ADDED and value == "None"
             result[setting] = None if unset else _convert(value, TYPES[setting])
         except TypeError as error:

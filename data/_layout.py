@@ -12,6 +12,7 @@ PLOT = "loss.png"
 BEST = "best"
 LAST = "last"
 CODE = "model.py"
+SAMPLES = "samples.txt"
 LOCK = ".lock"
 
 # A comparison, beside its runs and a PLOT
@@ -21,7 +22,7 @@ RESULTS = "results.json"
 
 WRITTEN = re.compile(
     "|".join(map(re.escape, [CONFIG, RECORD, LOG, BOARD, PLOT, BEST, LAST, PLAN, REPORT, RESULTS]))
-    + r"|model(-\d+)?\.py|step-\d+|samples\.txt"
+    + r"|model(-\d+)?\.py|step-\d+|samples\.txt|best-damaged"
 )
 _SIGNS = (
     (RECORD, CONFIG),

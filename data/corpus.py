@@ -12,22 +12,21 @@ from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from data import _cache, _chat, _overlap, _packing, sources, text
-from data._conversations import messages_of
 from data._download import Dropped, hide_secrets
 from data._finding import Loose, Missing
 from data._reading import Reading, few, unescape
 from data.batches import Tokens, token_type
-from data.files import replacing, write_whole
+from data.files import _naming, replacing, write_whole
 from data.messages import UserError, count, note, progress
 from data.tokenizer import OwnTokenizer, Tokenizer
 
 CACHE_VERSION = 2  # part of every key: raise it when the same input should give other tokens
+_RESUMABLE = 2**26  # bytes; less is tokenized again in seconds
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,6 @@ def prepare(
     A `portable` result is also found, by its sources' names, where they are missing.
     """
     folder, reading = _cache.folder(), Reading(unescape(settings.split_on or ""), old_reader)
-    folder.mkdir(parents=True, exist_ok=True)
     how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
     options = [*how, settings.split_on, old_reader]
     names = [
@@ -102,6 +100,7 @@ def prepare(
         job, missing, settled = by_name, error, False
         notes = [f"{error}, so the tokens are those that --prepare-only made under that name"]
 
+    folder.mkdir(parents=True, exist_ok=True)
     with wait_for(folder / f"{job}.lock"), _workspace(folder, job) as (scratch, reading.downloads):
         index = folder / f"{job}.json"
         known = json.loads(index.read_bytes()) if _cache.is_sound(index, scratch) else None
@@ -165,7 +164,8 @@ def _workspace(folder: Path, job: str) -> Iterator[tuple[Path, Path]]:
     scratch.mkdir(exist_ok=True)
     keeping = False
     try:
-        yield scratch, kept
+        with _naming(scratch):
+            yield scratch, kept
     except (Dropped, KeyboardInterrupt):
         if keeping := kept.exists() and any(path.stat().st_size for path in kept.iterdir()):
             note(f"the same command goes on from what {kept} holds")
@@ -174,19 +174,6 @@ def _workspace(folder: Path, job: str) -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(scratch, ignore_errors=True)
         if not keeping:
             shutil.rmtree(kept, ignore_errors=True)
-
-
-def _preview(settings: DataSettings) -> tuple[str, str, list[str]]:
-    """The shapes, the first document and the notes of the text's beginning, without tokenizing."""
-    reading = Reading(unescape(settings.split_on or ""))
-    train, _, notes = find_sources(settings, reading)
-    with TemporaryDirectory() as folder:
-        path, cap = Path(folder, "head"), min(settings.max_bytes or 2**20, 2**20)
-        head = text.gather(train, settings.text_field, settings.encoding, cap, path, reading)
-        first = path.read_bytes()[: list(head.lengths())[0]].decode()
-    if first.startswith("\0"):
-        first = "\n".join(f"{m['role']}: {m['content']}" for m in messages_of(first))
-    return reading.describe(), first, notes + reading.take_notes(head.size)
 
 
 def find_sources(
@@ -285,12 +272,13 @@ def read_and_split(
     }
 
 
-def train_tokenizer(path: Path, settings: DataSettings) -> bytes:
+def train_tokenizer(path: Path, settings: DataSettings, sample: int | None = None) -> bytes:
     if settings.tokenizer == "chars":  # items of one character leave nothing to merge
         alphabet = {c for parts in text.passages(path) for part in parts for c in set(part)}
         return OwnTokenizer.train(sorted(alphabet), 0, rare=0).model
-    note("training a tokenizer")
-    size = min(max(2_000_000, 500 * settings.vocab_size), 32_000_000)
+    if not sample:
+        note("training a tokenizer")
+    size = sample or min(max(2_000_000, 500 * settings.vocab_size), 32_000_000)
     return OwnTokenizer.train(text.spread_sample(path, size), settings.vocab_size).model
 
 
@@ -299,6 +287,8 @@ def tokenize(source: Path, tokenizer: Tokenizer, target: Path, kept: Path | None
     dtype, work = token_type(tokenizer.size), kept or target
     between = list(dict.fromkeys([tokenizer.eos, tokenizer.bos]))
     boundary = [tokenizer.bos]  # nothing ends before the first document
+    if source.stat().st_size < _RESUMABLE:
+        kept, work = None, target
     mark, done, size = work.with_suffix(".done"), 0, 0
     if kept:
         kept.parent.mkdir(exist_ok=True)

@@ -16,14 +16,11 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
     partial = (scratch or path.parent) / f".{path.name}.partial"
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        _rename(partial, path)
-    except OSError as error:
-        if error.errno and (error.filename or str(partial)) == str(partial):
-            error.filename = str(path)  # which a failed write does not give
-        raise
+        with _naming(path, partial):
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            _rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -31,6 +28,17 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 def write_whole(path: Path, content: str | bytes, scratch: Path | None = None) -> None:
     with replacing(path, scratch) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def _naming(path: Path, instead_of: Path | None = None) -> Iterator[Path]:
+    """Give its path to a failed write, which has none."""
+    try:
+        yield path
+    except OSError as error:
+        if error.errno and error.filename in (None, str(instead_of)):
+            error.filename = str(path)
+        raise
 
 
 def _rename(old: Path, new: Path) -> None:

@@ -277,5 +277,7 @@ def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
         if name == "tokenizer.json":
             return PublishedTokenizer(files, bos, eos)
         return OwnTokenizer(files[name] or b"empty", files)
-    except (RuntimeError, ValueError) as error:
+    except (UserError, ImportError):
+        raise
+    except Exception as error:  # tokenizers raises no narrower kind
         raise UserError(f"{folder / name} is damaged: {error}") from error

@@ -37,8 +37,8 @@ def learn(corpus: Corpus, trained_tokens: int, base: Tokenizer | None) -> None:
 
 
 def recall(tokenizer: Tokenizer, config: dict[str, Any], run: Path) -> None:
-    if stored := config.get("nanoglu_prompts"):
-        tokenizer._begins, tokenizer._opening = stored["begins"], stored["opening"]
+    if isinstance(stored := config.get("nanoglu_prompts"), dict):
+        tokenizer._begins, tokenizer._opening = bool(stored.get("begins")), stored.get("opening")
     elif "nanoglu_format_version" in config:  # an older checkpoint, whose run may tell
         with suppress(OSError, UserError, LookupError, TypeError):
             record = _json_object((run / RECORD).read_bytes(), run)

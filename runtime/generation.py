@@ -42,10 +42,10 @@ class Sampling:
     def check(self) -> None:
         rules = {
             "--max-new-tokens must be 0 or more": self.max_new_tokens >= 0,
-            "--temperature must be 0 or more": self.temperature >= 0,
+            "--temperature must be from 0 to 1e30": 0 <= self.temperature <= 1e30,
             "--top-k must be 0 or more": self.top_k >= 0,
             "--top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
-            "--num-samples must be 1 or more": self.num_samples >= 1,
+            "--num-samples must be from 1 to 100000": 1 <= self.num_samples <= 100_000,
             "--stop cannot be empty": all(self.stop),
         }
         for rule, holds in rules.items():

@@ -3,15 +3,17 @@
 import ctypes
 import os
 import platform
+import re
 from pathlib import Path
 
 import psutil
 import torch
 
 from configs.settings import Settings, check_choice, divisors, listed
-from data.messages import UserError, note
+from data.messages import UserError, count, note
 from model import ModelConfig
 
+_VERSION = "0.1.0"  # as in pyproject.toml, which an install does not keep
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense bf16 FLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -53,6 +55,11 @@ def choose_precision(asked: str, device: str) -> str:
         return "bf16" if has_native_bf16(device) else "fp16" if device == "cuda" else "fp32"
     if asked == "fp16" and device == "cpu":
         raise UserError("--precision fp16 needs a GPU; on a CPU use bf16 or fp32")
+    if asked != "fp32" and device == "mps" and torch.__version__ < "2.13":
+        raise UserError(
+            f"on MPS, torch before 2.13 lets {asked} attention see future tokens; upgrade torch, "
+            "or use --precision fp32"
+        )
     return asked
 
 
@@ -67,7 +74,8 @@ def choose_compile(settings: Settings, config: ModelConfig) -> str:
     except RuntimeError as error:
         problem = f"torch.compile does not work here ({str(error).strip().splitlines()[0]})"
         if settings.compile == "on":
-            raise UserError(f"{problem}; install a C++ compiler or use --compile off") from error
+            needs = "Triton and a C compiler" if settings.device == "cuda" else "a C++ compiler"
+            raise UserError(f"{problem}; install {needs} or use --compile off") from error
         note(f"{problem}, so training is eager")
         return "off"
     return "on"
@@ -77,13 +85,27 @@ def tune_process(device: str) -> None:
     if platform.libc_ver()[0] == "glibc":
         # glibc returns large blocks to the system, and every step then faults them in again.
         # Keeping them makes a CPU step about 1.5 times as fast.
-        mmap_threshold, trim_threshold = -3, -1
-        for option in mmap_threshold, trim_threshold:
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+        # Any trim threshold ends glibc's own tuning, so it is set only once nothing is mapped.
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        if mallopt(mmap_max, 0):
+            mallopt(trim_threshold, 2**31 - 1)
+    if device == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in fp32
     if device == "cpu":
         # Compiled code would add up the embedding's gradient in whatever order threads finish.
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _describe(device: str, processes: int) -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    cpu = f"{found[1] if found else platform.machine()}, {count(torch.get_num_threads(), 'thread')}"
+    name = {"cpu": cpu, "mps": "Apple GPU"}.get(device) or torch.cuda.get_device_name()
+    return {
+        "hardware": f"{processes} x {name}" if processes > 1 else name,
+        "version": f"nanoglu {_VERSION}, torch {torch.__version__}",
+    }
 
 
 def peak_flops(device: str) -> float | None:
@@ -94,12 +116,18 @@ def peak_flops(device: str) -> float | None:
 def memory_size(device: str) -> int:
     """The bytes that one process has to itself."""
     if device == "cuda":
-        return torch.cuda.mem_get_info()[1]
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()  # free, or ours already
     size = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         size = min(size, int(limit))
-    return size // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    size //= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if (
+        hasattr(psutil, "RLIMIT_AS")
+        and (allowed := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0
+    ):
+        size = min(size, allowed)  # ulimit -v
+    return size
 
 
 def memory_needed(settings: Settings, config: ModelConfig) -> tuple[int, int]:

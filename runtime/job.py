@@ -1,6 +1,7 @@
 """The processes of one training job, and how they agree to go on, stop or fail."""
 
 import atexit
+import inspect
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -20,6 +22,7 @@ from data.messages import UserError
 T = TypeVar("T")
 
 STEP_TIMEOUT = timedelta(minutes=30)
+_CONNECT_TIMEOUT = timedelta(seconds=60)
 SETUP_TIMEOUT = timedelta(days=7)  # preparing data takes as long as it takes
 
 
@@ -28,32 +31,62 @@ def side_groups() -> tuple[Any, Any]:
     """A prompt group and a patient one, on the CPU so that asking never waits for a GPU."""
     # Not after an error: NCCL would wait there for the other processes, and they for this one.
     atexit.register(lambda: hasattr(sys, "last_value") or dist.destroy_process_group())
-    prompt, patient = (
-        dist.new_group(backend="gloo", timeout=t) for t in (STEP_TIMEOUT, SETUP_TIMEOUT)
+    # A hasty one first, since gloo waits out its timeout for a host that it cannot reach.
+    _, prompt, patient = (
+        dist.new_group(backend="gloo", timeout=t)
+        for t in (_CONNECT_TIMEOUT, STEP_TIMEOUT, SETUP_TIMEOUT)
     )
     return prompt, patient
 
 
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise UserError(
+            "the processes cannot reach each other through gloo; on each machine, set "
+            f"GLOO_SOCKET_IFNAME to the interface that leads to the others (here one of "
+            f"{', '.join(psutil.net_if_addrs())}): {str(error).splitlines()[0]}"
+        ) from error
+
+
 class Job:
+    @_connecting()
     def __init__(self, device: str, precision: str):
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
+
+        class KeepingBuffers(DistributedDataParallelKwargs):  # RoPE's table needs no sending
+            def to_kwargs(self) -> dict[str, Any]:
+                known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+                name = (
+                    "forward_sync_buffers"
+                    if "forward_sync_buffers" in known
+                    else "broadcast_buffers"
+                )
+                return super().to_kwargs() | {name: False}
 
         AcceleratorState._reset_state(True)  # else a process's first run fixes the device of all
         self.accelerator = Accelerator(
             cpu=device == "cpu",
             mixed_precision="no" if precision == "fp32" else precision,
             dynamo_backend="no",
-            kwargs_handlers=[
-                InitProcessGroupKwargs(backend=None, timeout=STEP_TIMEOUT),
-                DistributedDataParallelKwargs(broadcast_buffers=False),
-            ],
+            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=STEP_TIMEOUT)],
         )
+        self.accelerator.ddp_handler = KeepingBuffers()
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
         self.signal = 0
         self.check_launch()
+        if self.device.type != device:
+            raise UserError(
+                f"accelerate put the run on {self.device.type}, not {device}; check its launch "
+                f"flags and ACCELERATE_ variables, or give --device {self.device.type}"
+            )
         if self.size > 1:
             self.prompt, self.patient = side_groups()
 

@@ -1,6 +1,9 @@
 import json
+import re
+import shlex
 import shutil
 import signal
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -143,6 +146,10 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
         ("--vary seed=1,2", "cannot change --seed"),
         ("--vary context=8,99999", "too few"),
         ("--seeds 0", "--seeds"),
+        ("--across ffn=relu,glu", "which another flag already does"),
+        ("--across steps=3,3", "repeats"),
+        ("--across steps=3,0", "--steps must be above 0"),
+        ("--lrs auto 0.1", "either auto or rates"),
     ],
 )
 def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
@@ -175,3 +182,89 @@ def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkey
     with torch._dynamo.config.patch(recompile_limit=1):
         run(text, "--compile on --seeds 1")
     assert sum("cross_entropy" in graph.code for graph in graphs) == 3
+
+
+def test_across_makes_a_comparison_of_each_cell_and_trains_only_what_is_new(text, capsys):
+    flags = "--ffn swiglu gelu --seeds 2 --across"
+    results = run(text, flags, "steps=8,3")
+    assert [cell["settings"] for cell in results["cells"]] == [{"steps": 8}, {"steps": 3}]
+    for cell in results["cells"]:
+        folder = Path("out", cell["folder"])
+        own = json.loads((folder / "results.json").read_text())["variants"][1]
+        assert cell["variants"][0]["interval"] == own["interval"]
+        assert column(folder / own["runs"][0], "step")[-1] == cell["settings"]["steps"]
+    out, err = capsys.readouterr()
+    assert (
+        "Across steps, gelu minus swiglu" in out and "from 3 to 8" in out and "expect about" in err
+    )
+    before = {p: p.stat().st_mtime_ns for p in Path("out").rglob("model.safetensors")}
+    assert len(run(text, flags, "steps=8,3,5")["cells"]) == 3
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert "holds another comparison" in refusal(run, text, flags, "optimizer=muon,adamw")
+
+
+def test_a_report_states_its_setup_and_a_command_that_checks_early_training(text, capsys):
+    setup = run(text, "--ffn swiglu gelu --seeds 1")["setup"]
+    assert (setup["tokens"], setup["optimizer"], setup["precision"]) == ("1,536", "muon", "fp32")
+    assert (
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+        in setup["version"]
+    )
+    longer, repeat = re.findall(r"^    \S+ \S+ (.*)", capsys.readouterr().out, re.MULTILINE)
+    before = stamps()
+    compare.main(shlex.split(repeat))
+    assert stamps() == before
+    capsys.readouterr()
+    compare.main([*shlex.split(longer), "--dry-run"])
+    shares = re.findall(r"([\d.]+) tokens for each parameter", capsys.readouterr().out)
+    assert float(shares[0]) < 10 <= float(shares[-1])
+
+
+def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
+    results = run(text, "--ffn swiglu gelu --lrs auto --seeds 1")
+    trials = {
+        compare.read_run_settings(folder).lr: column(folder, "val_loss")[-1]
+        for folder in Path("out/tuning").glob("gelu*")
+    }
+    assert min(trials) < results["variants"][1]["lr"] == min(trials, key=trials.get) < max(trials)
+    out = capsys.readouterr().out
+    assert all(f"gave {loss:.4f}" in out for loss in trials.values())
+    shutil.rmtree("out")
+    run(text, "--ffn swiglu gelu --lrs 1e29 1e30 --seeds 1")
+    out = capsys.readouterr().out
+    assert "No rate worked for gelu" in out and "best rate" not in out
+
+
+def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, capsys):
+    Path("val.txt").write_text(prose(1000, seed=5), encoding="utf-8")
+    for ffn, seed in ("swiglu", 1), ("gelu", 2):
+        Path("a.txt").write_text(prose(9000, seed), encoding="utf-8")
+        for number in "01":
+            train(
+                "a.txt", ffn + number, "--val-data val.txt --steps 2 --ffn", ffn, "--seed", number
+            )
+    compare.main(words("swiglu0 swiglu1 gelu0 gelu1 --out read"))
+    gelu = json.loads(Path("read/results.json").read_text())["variants"][1]
+    assert (gelu["verdict"], gelu["interval"]) == ("cannot tell", None)
+    assert "the training texts differ" in capsys.readouterr().out
+    varied = run(text, f"--val-data val.txt --seeds 2 --vary data=a.txt,{text}")["variants"][1]
+    assert varied["interval"]
+
+
+def test_the_dials_are_turned_once_for_all_variants_and_for_good(text):
+    flags = "--ffn swiglu gelu --seeds 1 --minutes 0.01 --context 16 --batch-size 8 --size 0.1M"
+    compare.main(words(flags, "--data", text))
+    runs = [compare.read_run_settings(folder) for folder in Path("runs").glob("*/*-seed0")]
+    assert runs[0].differences(runs[1]) == ["ffn", "out"]
+    before = {p: p.stat().st_mtime_ns for p in Path("runs").rglob("model.safetensors")}
+    compare.main(words(flags, "--data", text))
+    assert before == {p: p.stat().st_mtime_ns for p in Path("runs").rglob("model.safetensors")}
+
+
+def test_across_size_gives_each_cell_its_size(text):
+    flags = "--ffn swiglu gelu --seeds 1 --steps 1 --batch-size 2 --across size=0.3M,100k --out out"
+    compare.main(words(flags, "--data", text))
+    cells = json.loads(Path("out/results.json").read_text())["cells"]
+    for cell, size in zip(cells, (3e5, 1e5), strict=True):
+        variants = json.loads(Path("out", cell["folder"], "results.json").read_text())["variants"]
+        assert [v["parameters"] for v in variants] == pytest.approx([size] * 2, rel=0.15)

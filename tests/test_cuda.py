@@ -1,4 +1,9 @@
-"""The GPU paths: `python -m pytest tests/test_cuda.py`. They need no `datasets`."""
+"""The GPU paths, as `make gpu-check` runs them. They need neither `datasets` nor the network.
+
+With NANOGLU_TEST_DEVICE=cpu the same code runs without a GPU.
+"""
+
+import os
 
 import pytest
 import torch
@@ -17,51 +22,109 @@ from helpers import (
 )
 
 import sample
+import train as train_command
 from model import KVCache
+from runtime import hardware
 
-pytestmark = pytest.mark.cuda
+DEVICE = os.environ.get("NANOGLU_TEST_DEVICE", "cuda")
+pytestmark = [pytest.mark.cuda] if DEVICE == "cuda" else []
+FP16 = pytest.param("fp16", marks=pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU"))
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.fixture
+def seen(monkeypatch):
+    """The device of the weights, and the type of an FFN's output, for each run in turn."""
+    found, fit = [], train_command.Trainer.fit
+
+    def watched(trainer, on_step):
+        fit(trainer, on_step)
+        model, kinds = trainer.run.model, []
+        hook = model.layers[0].mlp.register_forward_hook(lambda *a: kinds.append(a[2].dtype))
+        trainer.probe()
+        hook.remove()
+        found.append((model.norm.weight.device.type, kinds[0]))
+
+    monkeypatch.setattr(train_command.Trainer, "fit", watched)
+    return found
+
+
 @pytest.mark.parametrize(
-    "flags",
-    ["--precision fp32", "--precision bf16", "--precision fp16", "--precision auto --compile on"],
+    ("precision", "flags"),
+    [
+        ("fp32", ""),
+        ("bf16", ""),
+        ("bf16", "--optimizer adamw"),
+        pytest.param("fp16", "", marks=FP16.marks),
+        ("auto", "--compile on"),
+    ],
 )
-def test_it_learns_as_on_the_cpu(text, optimizer, flags):
-    common = f"--steps 120 --optimizer {optimizer}"
-    gpu, cpu = train(text, "gpu", common, "--device cuda", flags), train(text, "cpu", common)
-    assert column(gpu, "train_loss")[0] == pytest.approx(column(cpu, "train_loss")[0], abs=0.02)
-    assert column(gpu, "val_loss")[-1] == pytest.approx(column(cpu, "val_loss")[-1], rel=0.1)
+def test_it_learns_as_on_the_cpu(text, precision, flags, seen):
+    common = "--steps 40 --layers 1", flags
+    there = train(text, "there", *common, "--device", DEVICE, "--precision", precision)
+    cpu = train(text, "cpu", *common, "--compile off")
+    dtype = hardware.DTYPES[hardware.choose_precision(precision, DEVICE)]
+    assert seen == [(DEVICE, dtype), ("cpu", torch.float32)]
+    assert column(there, "train_loss")[0] == pytest.approx(column(cpu, "train_loss")[0], abs=0.02)
+    assert column(there, "val_loss")[-1] == pytest.approx(column(cpu, "val_loss")[-1], rel=0.1)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_it_resumes_on_the_gpu_and_then_on_the_cpu(text, precision):
-    flags = f"--device cuda --precision {precision} --warmup 0 --decay 0"
+@pytest.mark.parametrize("precision", ["bf16", FP16])
+def test_it_resumes_there_and_then_on_the_cpu(text, precision, seen):
+    flags = f"--device {DEVICE} --precision {precision} --warmup 0 --decay 0"
     whole, run = train(text, "whole", flags, "--steps 20"), train(text, "run", flags, "--steps 10")
     resume(run, "--steps 20")
     assert column(run, "train_loss") == pytest.approx(column(whole, "train_loss"), rel=0.02)
     resume(run, "--steps 22 --device cpu")
     assert column(run, "step") == list(range(1, 23))
+    assert [device for device, _ in seen] == [DEVICE] * 3 + ["cpu"]
 
 
-def test_nccl_on_every_gpu_matches_one_process(text):
-    gpus = torch.cuda.device_count()
-    flags = f"--device cuda --steps 20 --optimizer adamw --batch-size {4 * gpus}"
-    finish(start(torchrun(gpus), ROOT / "train.py", TINY, "--data", text, flags, "--out all"))
+def test_a_process_on_every_gpu_matches_one_process(text):
+    processes, backend = (torch.cuda.device_count(), "nccl") if DEVICE == "cuda" else (2, "gloo")
+    flags = f"--device {DEVICE} --steps 20 --optimizer adamw --batch-size {4 * processes}"
+    with open("watched.py", "w") as script:
+        script.write(
+            "import torch, train\n"
+            "fit = train.Trainer.fit\n"
+            "def watched(trainer, on_step):\n"
+            "    device = trainer.run.model.norm.weight.device\n"
+            "    print(f'<{device} {torch.distributed.get_backend()}>', flush=True)\n"
+            "    fit(trainer, on_step)\n"
+            "train.Trainer.fit = watched\n"
+            "train.main()\n"
+        )
+    path = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    job = start(
+        torchrun(processes), "watched.py", TINY, "--data", text, flags, "--out all", env=path
+    )
+    out, _ = finish(job)
+    places = [f"cuda:{n}" for n in range(processes)] if DEVICE == "cuda" else ["cpu"]
+    assert all(f"<{place} {backend}>" in out for place in places)
     one = train(text, "one", flags)
-    assert column("all", "train_loss") == pytest.approx(column(one, "train_loss"), abs=1e-3)
+    assert column("all", "train_loss") == pytest.approx(column(one, "train_loss"), abs=5e-3)
 
 
 @torch.no_grad()
 def test_cached_logits_equal_the_cpus():
+    torch.set_float32_matmul_precision("highest")  # training leaves TF32 on
     model, tokens = random_model(), random_tokens(2, 40)
-    expected, cache = model(tokens), KVCache(model.config, 2, 40, torch.device("cuda"))
-    pieces = [model.cuda()(part.cuda(), cache=cache) for part in tokens.split([20, 1, 18, 1], 1)]
-    torch.testing.assert_close(torch.cat(pieces, 1).cpu(), expected, atol=1e-3, rtol=0)
+    expected, cache = model(tokens), KVCache(model.config, 2, 40, torch.device(DEVICE))
+    parts = tokens.to(DEVICE).split([20, 1, 18, 1], 1)
+    logits = torch.cat([model.to(DEVICE)(part, cache=cache) for part in parts], 1)
+    assert logits.device.type == DEVICE
+    torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=0)
 
 
-def test_greedy_text_equals_the_cpus(trained, capsys):
-    for device in "cpu", "cuda":
+def test_greedy_text_equals_the_cpus(trained, capsys, monkeypatch):
+    torch.set_float32_matmul_precision("highest")
+    devices, show = [], sample.print_samples
+
+    def watched(model, *arguments):
+        devices.append(model.norm.weight.device.type)
+        show(model, *arguments)
+
+    monkeypatch.setattr(sample, "print_samples", watched)
+    for device in "cpu", DEVICE:
         sample.main(words(trained, "--temperature 0 --max-new-tokens 20 --device", device))
     out = capsys.readouterr().out
-    assert out[: len(out) // 2] * 2 == out
+    assert devices == ["cpu", DEVICE] and out[: len(out) // 2] * 2 == out

@@ -119,8 +119,11 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_bit_identical(text):
 
 
 def test_a_compiled_bf16_job_leaves_a_plain_tied_checkpoint(text):
-    flags = "--steps 30 --layers 1 --precision bf16 --micro-batch-size 2"
-    finish(start(torchrun(), TRAIN, TINY, "--data", text, flags, "--compile on --out two"))
+    # Larger than DDP's first bucket of 1 MB, so that torch.compile splits the graph there.
+    flags = "--steps 8 --layers 1 --dim 192 --precision bf16 --micro-batch-size 2 --optimizer adamw"
+    command = torchrun(), TRAIN, TINY, "--data", text, flags, "--compile on --out two"
+    _, err = finish(start(*command, env={"TORCH_LOGS": "ddp_graphs"}))
+    assert "submod_1" in err and "broadcast_buffers" not in err
     model = Checkpoint.open("two").load()
     assert (
         model.lm_head is None
@@ -130,12 +133,17 @@ def test_a_compiled_bf16_job_leaves_a_plain_tied_checkpoint(text):
     assert column("two", "train_loss") == pytest.approx(column(eager, "train_loss"), rel=0.03)
 
 
-def ranks(*flags, extra=((), ())):
+def ranks(*flags, extra=((), ()), script=TRAIN, env=()):
     """Two ranks with no launcher, which would otherwise end the survivor itself."""
-    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = dict(env) | {
+        "PYTHONPATH": str(ROOT),
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
     return [
         start(
-            TRAIN,
+            script,
             TINY,
             *flags,
             *extra[rank],
@@ -151,6 +159,60 @@ def test_when_one_rank_dies_the_other_ends(text):
     second.kill()
     finish(second, succeeds=False)
     finish(first, succeeds=False)
+
+
+def test_a_bug_in_one_rank_ends_both_without_the_teardown_in_which_nccl_blocks(text):
+    Path("buggy.py").write_text(
+        "import time, torch, train\n"
+        "torch.distributed.destroy_process_group = lambda: time.sleep(999)\n"
+        "step = train.Trainer.step\n"
+        "train.Trainer.step = lambda t, n, lr: step(t, n, lr) if n + t.job.rank < 4 else 1 / 0\n"
+        "train.main()\n"
+    )
+    errors = [finish(p, succeeds=False)[1] for p in ranks("--data", text, script="buggy.py")]
+    assert "ZeroDivisionError" in errors[1]
+
+
+def test_an_interface_that_leads_nowhere_is_named_at_once(text):
+    for process in ranks("--data", text, env={"GLOO_SOCKET_IFNAME": "nowhere"}):
+        _, err = finish(process, succeeds=False)
+        assert "set GLOO_SOCKET_IFNAME" in err and "Traceback" not in err
+
+
+SCALED = """
+import os, torch, train
+class Scaled(train.Job):  # accelerate scales only on GPUs; the rest is as it is there
+    def __init__(self, device, precision):
+        super().__init__(device, precision)
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**23, growth_interval=4)
+        self.accelerator.unscale_gradients = lambda: self.accelerator.scaler.unscale_(
+            self.accelerator._optimizers[0].optimizer
+        )
+step = train.Trainer.step
+def watched(trainer, number, lr):
+    before = [p.clone() for p in trainer.run.model.parameters()]
+    trainer.forward = torch.autocast("cpu", torch.float16)(trainer.model)
+    result = step(trainer, number, lr)
+    moved = any((a != b).any() for a, b in zip(before, trainer.run.model.parameters()))
+    assert moved == bool(result[1].isfinite())
+    return result
+train.Job, train.Trainer.step = Scaled, watched
+train._shortcuts.for_training = lambda *_: train.nullcontext()
+train.main()
+"""
+
+
+def test_under_fp16_an_overflow_skips_the_whole_update_and_the_scale_resumes(text):
+    Path("scaled.py").write_text(SCALED)
+    flags = TINY, "--data", text, "--layers 1 --micro-batch-size 2 --warmup 0 --decay 0 --steps"
+    for arguments in (
+        (*flags, "16 --out whole"),
+        (*flags, "9 --out run"),
+        ["--resume run --steps 16"],
+    ):
+        finish(start(torchrun(), "scaled.py", *arguments, env={"PYTHONPATH": str(ROOT)}))
+    norms = column("whole", "grad_norm")
+    assert None in norms[:9] and any(norms[:9]) and column("run", "grad_norm") == norms
 
 
 def test_one_ranks_mistake_is_every_ranks_message(text):

@@ -75,3 +75,17 @@ def test_from_a_git_url_it_trains_on_two_processes(clone, text, monkeypatch):
     flags = TINY, "--data", text, "--steps 3 --out two"
     assert "2 processes" in run("python", torchrun(), "-m nanoglu train", *flags).stderr
     assert column("two", "step") == [1, 2, 3]
+
+
+def test_make_refuses_an_old_python_and_replaces_a_venv_that_one_made(clone):
+    old = clone / ".venv/bin/python"
+    old.parent.mkdir(parents=True)
+    old.write_text("#!/bin/sh\nexit 1\n")  # as an old one answers the question
+    old.chmod(0o755)
+    (clone / ".venv/installed").touch()
+    refused = subprocess.run(["make", f"PYTHON={old}"], cwd=clone, capture_output=True, text=True)
+    assert refused.returncode and "Python 3.11 or later" in refused.stdout
+    run("make .venv/made", [f"PYTHON={sys.executable}"], cwd=clone)
+    assert (
+        run(old, "-V").stdout.startswith("Python 3.") and not (clone / ".venv/installed").exists()
+    )

@@ -95,6 +95,7 @@ def test_a_dataset_that_fails_or_is_left_goes_on_from_its_last_rows(monkeypatch)
 
 def test_interrupted_tokenizing_keeps_no_text_and_repeats_no_work(cache, monkeypatch):
     monkeypatch.setattr(corpus.text, "PASSAGE", 40)
+    monkeypatch.setattr(corpus, "_RESUMABLE", 0)
     calls, encode = [], OwnTokenizer.encode_passages
 
     def interrupted(self, texts):

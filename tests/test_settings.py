@@ -6,7 +6,6 @@ import torch
 from helpers import ROOT, finish, refusal, start, words
 
 import train
-from configs.flags import Start
 from configs.settings import Settings, preset_names, read_config
 from runtime import hardware
 from runtime.training.options import read_options
@@ -66,13 +65,15 @@ def test_flags_override_the_file_which_overrides_the_defaults():
 
 
 @pytest.mark.parametrize("name", preset_names())
-def test_presets_are_valid_listed_and_equally_large_for_every_ffn(name):
+def test_presets_are_valid_listed_and_equally_large_for_every_ffn(name, capsys):
     settings = Settings(**read_config(name))
     settings.check()
     plain = replace(settings, ffn="gelu")
     assert settings.model_config().parameters == plain.model_config().parameters
     assert settings.lr is None  # so that --optimizer alone switches to a fitting rate
-    assert name in (ROOT / "configs/flags.py").read_text().partition(Start.__name__)[2]
+    with pytest.raises(SystemExit):
+        train.main(["--help"])
+    assert name in capsys.readouterr().out
 
 
 def test_dry_run_counts_a_70b_model_without_allocating_it(capsys, cache):
@@ -84,11 +85,13 @@ def test_dry_run_counts_a_70b_model_without_allocating_it(capsys, cache):
     assert not list(Path().iterdir())
 
 
-def test_help_is_grouped_shows_defaults_and_loads_nothing_slow():
-    out, imports = finish(start("-X importtime", ROOT / "train.py", "--help"))
-    assert "optimization options" in out and "(default: swiglu)" in out
+@pytest.mark.parametrize("verb", ["train", "sample", "eval", "compare", "export"])
+def test_help_shows_defaults_and_loads_nothing_slow(verb):
+    out, imports = finish(start("-X importtime", ROOT / f"{verb}.py", "--help"))
+    assert "(default: " in out and "{None}" not in out
+    assert verb != "train" or "optimization options" in out
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "torch" in loaded and not loaded & {"datasets", "matplotlib", "scipy", "torch._dynamo"}
+    assert "tyro" in loaded and not loaded & {"datasets", "torch._C", "numpy._core", "PIL"}
 
 
 def test_auto_precision_follows_what_is_native(monkeypatch):

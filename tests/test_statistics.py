@@ -4,14 +4,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from analysis import _tuning
+from analysis._across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
 from analysis.statistics import Paired, holm
 
 
-def comparison(losses):
+def comparison(losses, steps=100):
     """From a table of final losses: a row for each variant, a column for each seed."""
-    record = {"vocab_size": 400, "tokenizer": "same", "texts": {"held-out": {"digest": "same"}}}
-    rows = [[Result(None, {}, record, [{"val_loss": x}]) for x in row] for row in losses]
+    texts = dict.fromkeys(["training", "held-out"], {"digest": "same"})
+    record = {"vocab_size": 400, "tokenizer": "same", "texts": texts, "parameters": 100}
+    settings = {"steps": steps, "batch_size": 8, "context": 8}
+    lines = [[[{"step": steps, "val_loss": x, "tokens_per_s": 9}] for x in row] for row in losses]
+    rows = [[Result(None, settings, record, log) for log in row] for row in lines]
     return Comparison([Variant(str(i), dict(enumerate(row))) for i, row in enumerate(rows)])
 
 
@@ -68,3 +73,58 @@ def test_one_seed_or_a_diverged_baseline_cannot_tell():
     assert (lone.verdict, lone.interval, lone.difference) == ("cannot tell", None, -1)
     result = comparison([[3.0, 3.1, 999.0], [2.0, 2.1, 2.2]])
     assert [v.verdict for v in result.variants] == ["diverged", "cannot tell"]
+
+
+def across(gaps, rng, variants=1, noise=0.01):
+    """Five seeds at 100, 300, 900... steps, where ten times the steps are worth one nat."""
+    cells, luck = [], rng.normal(0, 0.05, 5)
+    for number, gap in enumerate(gaps):
+        steps = 100 * 3**number
+        means = np.array([0] + [gap] * variants)[:, None] + 6 - np.log10(steps) + luck
+        losses = means + rng.normal(0, noise, means.shape)
+        cells.append(
+            Cell({"steps": steps}, {"steps": str(steps)}, "", comparison(losses.tolist(), steps))
+        )
+    return Across(cells)
+
+
+@pytest.mark.parametrize(("cells", "variants"), [(2, 1), (4, 2)])
+def test_across_no_true_difference_at_most_about_5_percent_claim_anything(
+    cells, variants, monkeypatch
+):
+    monkeypatch.setattr(Paired, "seeds_needed", lambda *_: None)
+    rng = np.random.default_rng(0)
+    reports = (across([0] * cells, rng, variants) for _ in range(1000))
+    claims = sum(any(t.finding != "no detectable difference" for t in r.trends) for r in reports)
+    assert 15 < claims < 60
+
+
+@pytest.mark.parametrize(
+    ("gaps", "finding"),
+    [
+        ([-0.1, -0.05, -0.01], "shrinks"),
+        ([0.01, 0.05, 0.1], "grows"),
+        ([-0.07, 0, 0.07], "changes sign"),
+        ([-0.07, -0.07, -0.07], "holds"),
+    ],
+)
+def test_a_planted_trend_is_found(gaps, finding):
+    rng = np.random.default_rng(0)
+    assert sum(across(gaps, rng).trends[0].finding == finding for _ in range(50)) >= 45
+
+
+def test_a_difference_is_worth_its_share_of_tokens_and_is_never_extrapolated():
+    report = across([-0.1] * 3, np.random.default_rng(0), noise=0.001)
+    first, middle, last = (report.worth(report.trends[0], place) for place in range(3))
+    assert first is None  # the variant has that loss before its shortest run ends
+    for share, low, high in (*middle.values(), *last.values()):
+        assert low < share < high and share == pytest.approx(10**-0.1, abs=0.005)
+
+
+@given(st.integers(-6, 6), st.integers(1, 9))
+def test_the_search_ends_with_a_worse_rate_on_each_side_of_the_best(best, stable):
+    def loss(rate):
+        return np.inf if np.log2(rate) >= best + stable else abs(np.log2(rate) - best)
+
+    losses = _tuning.search(1.0, loss)
+    assert _tuning.best(losses) == 2.0**best and {2.0 ** (best - 1), 2.0 ** (best + 1)} < {*losses}

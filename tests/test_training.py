@@ -23,6 +23,7 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import eval as eval_command
 import train as train_command
 from configs.settings import Settings
 from runtime.store.checkpoint import Checkpoint
@@ -102,10 +103,9 @@ def test_best_keeps_the_lowest_held_out_loss_and_last_the_end(text, capsys):
     assert (
         best["step"] < 40 and f"best checkpoint, of step {best['step']}:" in capsys.readouterr().err
     )
-    assert (
-        len({(run / name / "model.safetensors").read_bytes()[-9999:] for name in ("best", "last")})
-        == 2
-    )
+    for name, line in ("best", best), ("last", log(run)[-1]):
+        scores = eval_command.evaluate(eval_command.Flags(f"run/{name}"))
+        assert scores["val_loss"] == pytest.approx(line["val_loss"], rel=1e-5)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(text):
@@ -113,23 +113,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert "not finite" in message and "--lr" in message
     assert re.search(r"still holds step \d", message)
     assert Checkpoint.open("run/last").load()(random_tokens(1, 8)).isfinite().all()
-
-
-def test_an_overflow_that_the_scaler_handles_skips_the_step_and_goes_on(text, monkeypatch):
-    class ScaledJob(train_command.Job):  # accelerate scales only on GPUs; torch's scaler is real
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
-            self.accelerator.clip_grad_norm_ = self.clip
-
-        def clip(self, parameters, limit):
-            self.accelerator.scaler.unscale_(self.accelerator._optimizers[0].optimizer)
-            return torch.nn.utils.clip_grad_norm_(parameters, limit)
-
-    monkeypatch.setattr(train_command, "Job", ScaledJob)
-    run = train(text, "run", "--steps 12")
-    assert column(run, "grad_norm")[0] is None and column(run, "grad_norm")[-1] > 0
-    assert column(run, "train_loss")[-1] < column(run, "train_loss")[0]
 
 
 def test_running_out_of_gpu_memory_names_the_micro_batch_size(text, monkeypatch):

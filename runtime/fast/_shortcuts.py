@@ -57,10 +57,16 @@ def for_attention(device: torch.device) -> AbstractContextManager:
 
 
 def needs_attention(device: str, bf16: bool) -> bool:
-    return bf16 if device == "cpu" else device == "cuda" and not bf16
+    if device != "cuda":
+        return bf16 and device == "cpu"
+    # Of CUDA's quick kernels only flash attention takes grouped heads. Windows builds lack it.
+    flash = torch.backends.cuda.is_flash_attention_available()
+    return not (bf16 and flash and torch.cuda.get_device_capability() >= (8, 0))
 
 
-def for_training(model: Llama, precision: str, compiled: bool) -> AbstractContextManager:
+def for_training(
+    model: Llama, precision: str, compiled: bool, quietly: bool = False
+) -> AbstractContextManager:
     device = _probes.device_of(model).type
     if device == "cpu" and not compiled:
         tokens = _probes.tokens(model, 4)
@@ -73,5 +79,6 @@ def for_training(model: Llama, precision: str, compiled: bool) -> AbstractContex
                         return shortcuts
             except Exception:  # whatever an edit does with the logits
                 pass
-        note("model.py has a loss of its own, so the loss takes the plain path")
+        if not quietly:
+            note("model.py has a loss of its own, so the loss takes the plain path")
     return Shortcuts() if needs_attention(device, precision == "bf16") else nullcontext()

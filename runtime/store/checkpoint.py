@@ -1,17 +1,19 @@
 """Checkpoints, which are transformers folders: finding, reading and writing them."""
 
 import json
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 
+from configs.settings import _MOST
 from data._chat import ends_of
 from data._layout import BEST, LAST
-from data.files import write_whole
+from data.files import _json_object, _rename, write_whole
 from data.messages import UserError
 from data.sources import is_hub_name
 from data.tokenizer import FILES, Tokenizer, load_tokenizer
@@ -20,6 +22,7 @@ from runtime import _probes, _prompts
 from runtime.hardware import check_fit
 from runtime.store._code import build
 from runtime.store._stock import ACTIVATIONS, is_stock
+from runtime.store._tensors import read_both, read_facts, read_tensors, write_tensors  # noqa: F401
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
@@ -87,6 +90,14 @@ def _answers(model: Llama) -> torch.Tensor:
     return logits[:: -(-len(logits) // 32), :: -(-logits.shape[1] // 32)]
 
 
+def _companions(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What the weights rely on in the files beside them, and cannot show by their shapes."""
+    files = {n: f"{zlib.crc32(tokenizer.files[n]):08x}" for n in FILES[:2] if n in tokenizer.files}
+    values = config.heads, config.rope_theta, config.norm_eps
+    shape = "for {} heads, rope_theta {:g} and rms_norm_eps {:g}".format(*values)
+    return {"config.json": shape} | {name: f"of checksum {crc}" for name, crc in files.items()}
+
+
 def from_transformers(stored: dict[str, Any]) -> ModelConfig:
     """Refuses, by name, whatever `model.py` would not compute exactly."""
     if (version := stored.get("nanoglu_format_version", 0)) > FORMAT_VERSION:
@@ -115,7 +126,17 @@ def from_transformers(stored: dict[str, Any]) -> ModelConfig:
         values["ffn"] = values["ffn"] if values.get("ffn") in rows else rows[0]
     elif values["ffn"] not in FFNS:
         raise UserError(f"model.py has no FFN called {values['ffn']}; its run has a copy that does")
+    for ours, theirs in NAMES.items():
+        value, kind = (
+            values[ours],
+            {"rope_theta": int | float, "norm_eps": int | float}.get(ours, int),
+        )
+        least, most = (0 if ours in ("tie_embeddings", "norm_eps") else 1), _MOST.get(ours, 1e30)
+        if not (isinstance(value, kind) and least <= value <= most):
+            raise ValueError(f"{theirs} cannot be {value!r}")
     config = ModelConfig(**values)
+    if config.heads % config.kv_heads or config.head_dim % 2:
+        raise ValueError("its heads do not divide")
     supported = {
         "rope_scaling": None,
         "rope_type": "default",
@@ -145,8 +166,12 @@ class Checkpoint:
         config, stored = read_config(folder)
         eos, bos = (stored.get(f"{end}_token_id") for end in ("eos", "bos"))
         eos, *ends = (
-            eos if isinstance(eos, list) else [2 if eos is None else eos]
-        )  # Llama's default
+            eos if eos and isinstance(eos, list) else [2 if eos is None else eos]
+        )  # as Llama
+        prompts = stored.get("nanoglu_prompts")
+        opening = prompts.get("opening") if isinstance(prompts, dict) else prompts
+        if any(i is not None and i not in range(config.vocab_size) for i in (eos, bos, opening)):
+            raise UserError(f"{folder / 'config.json'} is damaged: it names a token that is none")
         tokenizer = load_tokenizer(folder, eos if bos is None else bos, eos)
         if tokenizer.size > config.vocab_size:
             raise UserError(f"the tokenizer in {folder} has more tokens than its model")
@@ -157,6 +182,9 @@ class Checkpoint:
     def load(self, device: str = "cpu", model_class: type[Llama] = Llama, **changes: Any) -> Llama:
         """The model in fp32, with `changes` made to its config, if the code computes it."""
         needed = 2 * sum(path.stat().st_size for path in self.weight_files())
+        shape = self.config  # before a damaged config.json has its model allocated
+        if shape.dim * (shape.vocab_size + shape.layers * (shape.dim + shape.width)) > 10 * needed:
+            raise UserError(f"{self.folder}: its weights are truncated, or its config.json damaged")
         check_fit(needed, device, "the model is too large for this machine")
         model = build(model_class, replace(self.config, **changes), seed=None)
         if problem := self._fill(model):
@@ -173,7 +201,11 @@ class Checkpoint:
         """Copy the weights in, and say what shows the model to be another."""
         missing, tied_copy = dict(model.named_weights()), None
         for path in self.weight_files():
-            tensors, facts = _read(path)
+            tensors, facts = read_both(path)
+            now = _companions(self.config, self.tokenizer)
+            for name, saved in facts.get("companions", {}).items():
+                if now.get(name, saved) != saved:
+                    raise UserError(f"{self.folder / name} is damaged or edited: it was {saved}")
             for name, tensor in tensors.items():
                 if name in missing and missing[name].shape == tensor.shape:
                     missing.pop(name).copy_(tensor)
@@ -196,13 +228,15 @@ class Checkpoint:
         index = self.folder / f"{WEIGHTS}.index.json"
         if (self.folder / WEIGHTS).exists() or not index.exists():
             return [self.folder / WEIGHTS]
-        return [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        if not (shards := read_json(index).get("weight_map")) or not isinstance(shards, dict):
+            raise UserError(f"{index} is damaged: it has no weight_map")
+        return [self.folder / name for name in sorted(set(map(str, shards.values())))]
 
 
 def locate(name: str) -> Path:
     path = Path(name).expanduser()
     for folder in path, path / BEST, path / LAST:
-        if (folder / "config.json").is_file():
+        if (folder / "config.json").is_file() or (folder != path and folder.is_dir()):
             return folder
     if path.exists():
         raise UserError(f"{name} holds no checkpoint: no config.json, best/ or last/")
@@ -222,10 +256,7 @@ def locate(name: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    return _json_object(path.read_bytes(), path)
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
@@ -237,37 +268,8 @@ def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
         raise UserError(f"{path}: {error}") from error
     except KeyError as error:
         raise UserError(f"{path} lacks {error}") from error
-
-
-def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """Tensors and facts from one read, since a running trainer may replace the file between two."""
-    content = path.read_bytes()
-    try:
-        tensors = safetensors.torch.load(content)
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return tensors, json.loads((header.get("__metadata__") or {}).get("nanoglu", "{}"))
-    except (SafetensorError, ValueError) as error:
-        raise UserError(f"{path} is truncated or damaged: {error}") from error
-
-
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    return _read(path)[0]
-
-
-def read_facts(path: Path) -> dict[str, Any]:
-    """What `write_tensors` stored beside the tensors."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return json.loads(file.metadata()["nanoglu"])
-    except (SafetensorError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is truncated or damaged: {error}") from error
-
-
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor], facts: dict[str, Any]) -> None:
-    on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    write_whole(
-        path, safetensors.torch.save(on_cpu, {"format": "pt", "nanoglu": json.dumps(facts)})
-    )
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def save(
@@ -277,29 +279,51 @@ def save(
     facts: dict[str, Any],
     training_state: dict[str, torch.Tensor] | None = None,
 ) -> None:
-    """Write a checkpoint so that, whenever the process dies, the folder holds a whole one.
+    _snapshot(folder, model, tokenizer, facts, training_state, lambda name, tensor: tensor)()
 
-    A new folder is built aside and renamed. In an existing one the config and tokenizer stay,
-    and one rename of the weights decides which step, and so which training state, counts.
+
+def _snapshot(
+    folder: Path,
+    model: Llama,
+    tokenizer: Tokenizer,
+    facts: dict[str, Any],
+    training_state: dict[str, torch.Tensor] | None,
+    copy: Callable[[str, torch.Tensor], torch.Tensor],
+) -> Callable[[], None]:
+    """Take what a checkpoint needs of the model, and return the function that writes it.
+
+    Whenever the process dies, the folder holds a whole checkpoint. A new folder is built aside and
+    renamed. In an existing one the config and tokenizer stay, and one rename of the weights decides
+    which step, and so which training state, counts.
     """
-    target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
-    if target != folder:
-        target.mkdir(exist_ok=True)
-        config = json.dumps(_describe(model, tokenizer), indent=2) + "\n"
-        for name, content in (tokenizer.files | {"config.json": config.encode()}).items():
-            write_whole(target / name, content)
-    if read_json(target / "config.json")["model_type"] == EDITED:
-        facts = facts | {"logits": _answers(model).tolist()}
-    if training_state is not None:
-        state = state_file(target, facts["step"])
-        state.parent.mkdir(exist_ok=True)
-        write_tensors(state, training_state, {})
-    write_tensors(target / WEIGHTS, dict(model.named_weights()), facts)
-    if training_state is not None:
-        for stale in set(state.parent.iterdir()) - {state}:
-            stale.unlink()
-    if target != folder:
-        target.rename(folder)
+    new = not folder.exists()
+    config = _describe(model, tokenizer) if new else read_json(folder / "config.json")
+    facts = facts | {"companions": _companions(model.config, tokenizer)}
+    if config.get("model_type") == EDITED:
+        facts["logits"] = _answers(model).tolist()
+    weights = {name: copy(name, tensor) for name, tensor in model.named_weights()}
+    moments = {name: copy(name, tensor) for name, tensor in (training_state or {}).items()}
+
+    def write() -> None:
+        target = folder.with_name(f".{folder.name}.partial") if new else folder
+        if new:
+            target.mkdir(exist_ok=True)
+            write_whole(target / "config.json", json.dumps(config, indent=2) + "\n")
+            for name, content in tokenizer.files.items():
+                write_whole(target / name, content)
+        if training_state is not None:
+            state = state_file(target, facts["step"])
+            state.parent.mkdir(exist_ok=True)
+            write_tensors(state, moments, {})
+        write_tensors(target / WEIGHTS, weights, facts)
+        if training_state is not None:
+            for stale in set(state.parent.glob("*.safetensors*")) - {state}:
+                with suppress(PermissionError):  # the next save takes it
+                    stale.unlink()
+        if new:
+            _rename(target, folder)
+
+    return write
 
 
 def state_file(folder: Path, step: int) -> Path:

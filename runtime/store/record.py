@@ -1,6 +1,7 @@
 """run.json: what a run's settings led to, for resuming, scoring and comparing it."""
 
 import json
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,13 @@ from model import ModelConfig
 from runtime.store.checkpoint import read_json
 
 Record = dict[str, Any]
+_FORM = {
+    **dict.fromkeys(["parameters", "ffn_width", "vocab_size", "train_tokens"], int),
+    "tokenizer": str,
+    "texts": dict.fromkeys(
+        ["training", "held-out"], {"size": int, "documents": int, "digest": str}
+    ),
+}
 
 
 def make_record(config: ModelConfig, corpus: Corpus) -> Record:
@@ -34,7 +42,22 @@ def texts_of(corpus: Corpus) -> dict[str, Any]:
 
 
 def read_record(run: Path) -> Record:
-    return read_json(run / RECORD)
+    record = read_json(run / RECORD)
+    if not _fits(record, _FORM):
+        raise UserError(f"{run / RECORD} is damaged: it lacks some of {', '.join(_FORM)}")
+    if record.pop("crc32", None) not in (None, _checksum(record)):
+        raise UserError(f"{run / RECORD} is damaged or edited: its checksum is wrong")
+    return record
+
+
+def _fits(value: Any, form: Any) -> bool:
+    if isinstance(form, dict):
+        return isinstance(value, dict) and all(_fits(value.get(k), v) for k, v in form.items())
+    return isinstance(value, form) and (form is not int or value > 0)
+
+
+def _checksum(record: Record) -> int:
+    return zlib.crc32(json.dumps(record).encode())
 
 
 def _has_old_reader(record: Record) -> bool:
@@ -43,7 +66,7 @@ def _has_old_reader(record: Record) -> bool:
 
 
 def write_record(run: Path, record: Record) -> None:
-    write_whole(run / RECORD, json.dumps(record, indent=2) + "\n")
+    write_whole(run / RECORD, json.dumps(record | {"crc32": _checksum(record)}, indent=2) + "\n")
 
 
 def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:

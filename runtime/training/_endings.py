@@ -4,10 +4,9 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from data._layout import CONFIG
 from data.messages import UserError, note
-from runtime.command import command_line, short
+from runtime.command import _is_out_of_memory, command_line, short
 from runtime.store.run import Run
 
 
@@ -17,25 +16,33 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def explained(run: Run, quietly: bool) -> Iterator[None]:
-    resume_line = command_line("train", "--resume", short(run.folder))
+    def what_next() -> str:
+        if not (run.folder / CONFIG).exists():
+            return "the same command"
+        return command_line("train", "--resume", short(run.folder))
+
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"out of memory with --micro-batch-size {run.micro_batch}; "
-            f"add a smaller one, which leaves the result as it is, to: {resume_line}"
-        ) from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
+        kept = (
+            f"The checkpoint of step {run.step:,} is intact" if run.step else "Nothing is saved yet"
+        )
         raise UserError(
-            f"cannot write to {run.folder}: {error.strerror}. The earlier checkpoint is "
-            f"intact; free some disk space, then: {resume_line}"
+            f"cannot write {error.filename or run.folder}: {error.strerror}. {kept}; "
+            f"free some disk space, then: {what_next()}"
         ) from error
-    except (Stopped, RuntimeError) as error:
+    except (Stopped, RuntimeError, MemoryError) as error:
+        if _is_out_of_memory(error):
+            smaller = f"add a smaller one, which leaves the result as it is, to: {what_next()}"
+            advice = smaller if run.micro_batch > 1 else "lower --dim, --layers or --context"
+            raise UserError(
+                f"out of memory with --micro-batch-size {run.micro_batch}; {advice}"
+            ) from error
         if not (run.job.signal or isinstance(error, Stopped)):
             raise  # else Ctrl-C also reached a compiler that torch had started
         if not quietly:
             launcher = " (under the same launcher)" if run.job.size > 1 else ""
-            note(f"stopped at step {run.step:,}; continue{launcher} with: {resume_line}")
+            note(f"stopped at step {run.step:,}; continue{launcher} with: {what_next()}")
         raise Stopped from None

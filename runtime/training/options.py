@@ -1,20 +1,31 @@
 """A run's settings, laid together from defaults, a file or an earlier run, and flags."""
 
+import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from configs.flags import Start, parse_train_flags
-from configs.settings import _ADDED, TYPES, Settings, _read_toml, _typed, flag, read_config
+from configs.settings import (
+    _ADDED,
+    TYPES,
+    Settings,
+    _read_toml,
+    _typed,
+    check_number,
+    flag,
+    read_config,
+)
 from data._layout import CONFIG
 from data.messages import UserError
 from data.sources import absolute
 from data.tokenizer import Tokenizer
-from model import ModelConfig
+from model import FFNS, ModelConfig
 from runtime import hardware
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.record import read_record
+from runtime.training import _dials, _trackers
 from runtime.training.optimizer import default_lr
 
 SHAPE = (
@@ -56,12 +67,15 @@ def _settle(
     """`overlay` lays what the user gave, as flags or as keywords, over other settings."""
     flags = overlay(Settings())
     if start.resume is not None:
+        if flags.size or flags.minutes:
+            raise UserError("--resume keeps what --size and --minutes chose; --steps extends a run")
         if start.config or flags.out:
             raise UserError(
                 "--resume takes its settings and folder from the run: no --config or --out"
             )
         return _resumed(overlay, Path(start.resume).expanduser()), True
     values = read_config(start.config or preset)
+    given = _given(overlay, flags, values, bool(start.config))
     if source := flags.init_from or values.get("init_from"):
         config = Checkpoint.open(source).config
         defaults = read_config("finetune") | shape_of(config) | {"vocab_size": config.vocab_size}
@@ -80,7 +94,23 @@ def _settle(
             None,
         ):
             raise UserError("--init-from keeps the model's vocabulary and FFN width")
-    return resolve(settings), False
+        if settings.size:
+            raise UserError("--init-from keeps the model's size, so it takes no --size")
+        lent, given = Checkpoint.open(source).tokenizer, given | _dials.CHOSEN - {"steps"}
+    return _resolve(settings, given | ({"vocab_size"} if lent else set()), lent), False
+
+
+def _given(
+    overlay: Callable[[Settings], Settings], flags: Settings, values: dict[str, Any], named: bool
+) -> set[str]:
+    """What --size and --minutes leave alone: flags, and the rest of what a file sets."""
+    if not (flags.size or flags.minutes or values.keys() & {"size", "minutes"}):
+        return set()
+    other = overlay(replace(Settings(), **{n: getattr(Settings, n) + 1 for n in _dials.CHOSEN}))
+    replaced = _dials.SHAPE if flags.size or not named else set()
+    replaced = replaced | ({"steps"} if flags.minutes else set())
+    typed = {name for name in _dials.CHOSEN if getattr(other, name) == getattr(flags, name)}
+    return typed | values.keys() & _dials.CHOSEN - replaced
 
 
 def _lent_tokenizer(settings: Settings) -> Tokenizer | None:
@@ -116,7 +146,21 @@ def read_run_settings(run: Path) -> Settings:
     if unknown := values.keys() - TYPES.keys():  # such as fields that model.py no longer has
         for name in unknown & read_record(run).get("added_settings", {}).keys():
             del values[name]
-    return replace(Settings(**_typed(values, run / CONFIG)), out=str(run))
+    settings = replace(Settings(**_typed(values, run / CONFIG)), out=str(run))
+    now, before = _fixed(settings), read_record(run).get("settings", {})
+    if edits := [f"{flag(n)} {v}, not {now[n]}" for n, v in before.items() if now.get(n, v) != v]:
+        raise UserError(f"{run / CONFIG} was edited or damaged: the run has {'; '.join(edits)}")
+    try:
+        replace(settings, ffn=settings.ffn if settings.ffn in FFNS else next(iter(FFNS))).check()
+    except UserError as error:
+        raise UserError(f"{run / CONFIG}: {error}") from error
+    return settings
+
+
+def _fixed(settings: Settings) -> dict[str, Any]:
+    """The settings that no resume may change, as JSON gives them back."""
+    free = {"steps"} | TEXT | LAYOUT | OUTPUT
+    return json.loads(json.dumps({n: v for n, v in asdict(settings).items() if n not in free}))
 
 
 def resumed(argv: list[str], run: Path) -> Settings:
@@ -137,9 +181,19 @@ def _resumed(overlay: Callable[[Settings], Settings], run: Path) -> Settings:
 
 def resolve(settings: Settings) -> Settings:
     """Check the settings, and fill in what they leave to this machine and working folder."""
-    settings.check()
+    return _resolve(settings, _dials.CHOSEN & set(settings.differences(Settings())), None)
+
+
+def _resolve(settings: Settings, given: set[str], tokenizer: Tokenizer | None) -> Settings:
+    dialled = settings.size is not None or settings.minutes is not None
+    # The heads may not fit a width that is still to be chosen.
+    (replace(settings, dim=2, heads=1, kv_heads=1) if dialled else settings).check()
+    for name in given:
+        check_number(name, getattr(settings, name))
     device = hardware.choose_device(settings.device)
-    return replace(
+    if settings.log_with:
+        _trackers.check(settings.log_with)
+    resolved = replace(
         settings,
         data=tuple(map(absolute, settings.data)),
         val_data=tuple(map(absolute, settings.val_data)),
@@ -149,5 +203,9 @@ def resolve(settings: Settings) -> Settings:
         init_from=settings.init_from and absolute(settings.init_from),
         device=device,
         precision=hardware.choose_precision(settings.precision, device),
-        lr=settings.lr or default_lr(settings),
     )
+    if dialled:
+        resolved = _dials.Dials(resolved, given, tokenizer).turn()
+    resolved = replace(resolved, lr=settings.lr or default_lr(resolved))
+    resolved.check()  # the working folder is part of its paths now
+    return resolved

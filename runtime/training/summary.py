@@ -1,18 +1,26 @@
 """The lines in which the trainer says what it chose."""
 
+import math
+from dataclasses import replace
 from itertools import takewhile
 from urllib.error import HTTPError
 
+from analysis.logs import read_log, series
 from configs.settings import Settings
 from data import _cache
 from data._download import Dropped
 from data._packing import Packed
-from data.corpus import Corpus, _preview
+from data._survey import Survey, survey
+from data.corpus import Corpus
 from data.messages import _printable, count, note
 from model import ModelConfig
 from runtime import hardware
 from runtime.command import short
+from runtime.store.checkpoint import Checkpoint
 from runtime.store.run import Run
+from runtime.training import _timing
+from runtime.training._sizing import FRESH_PASSES, MOST_PASSES
+from runtime.training.options import _lent_tokenizer
 
 
 def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
@@ -34,7 +42,9 @@ def describe_dry_run(settings: Settings) -> str:
         f"{config.flops_per_token * tokens:.2e} for the run's {tokens:,} tokens\n"
         f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
         f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
-        f"{count(rows, 'sequence')} at a time\n{_describe_preview(settings)}"
+        f"{count(rows, 'sequence')} at a time\n"
+        f"time      about {_timing.duration(_timing.expected_seconds(settings, config))} in one "
+        f"process on this {settings.device}, without compiling\n{_describe_preview(settings)}"
     )
 
 
@@ -45,15 +55,57 @@ def _quoted(shapes: str, document: str) -> str:
 
 
 def _describe_preview(settings: Settings) -> str:
+    config, source = settings.model_config(), settings.init_from
+    lent = Checkpoint.open(source).tokenizer if source else _lent_tokenizer(settings)
     try:
-        shapes, document, notes = _preview(settings)
+        seen = survey(settings, lent)
     except Dropped as error:  # a plan may be made where the text is out of reach
         if isinstance(error.__cause__ and error.__cause__.__cause__, HTTPError):
             raise
-        return _quoted(f"not seen: {error}", "")
-    for line in notes:
+        seen = Survey(f"not seen: {error}", "", [], 0, False, config.vocab_size)
+    passes = settings.tokens / seen.tokens if seen.tokens else 0
+    bound = (
+        f"{'about' if seen.whole else 'at most'} {passes:,.2f} passes"
+        if passes
+        else "unknown passes"
+    )
+    if seen.vocab_size != config.vocab_size:
+        real = replace(config, vocab_size=seen.vocab_size)
+        seen.notes.append(
+            f"this text gives a vocabulary of about {real.vocab_size:,}, and with that the model "
+            f"has {real.parameters:,} parameters"
+        )
+    for line in seen.notes + _plan_warnings(settings, config, passes * seen.whole):
         note(line)
-    return _quoted(shapes, document)
+    return (
+        f"{_describe_plan(settings, config.parameters, bound)}\n{_quoted(seen.shapes, seen.first)}"
+    )
+
+
+def _describe_plan(settings: Settings, parameters: int, passes: str, parts: str = "") -> str:
+    return (
+        f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
+        f"tokens{parts}, {settings.tokens / parameters:,.2f} tokens for each parameter, {passes}, "
+        f"{settings.optimizer} at {settings.lr:g}"
+    )
+
+
+def _plan_warnings(settings: Settings, config: ModelConfig, passes: float) -> list[str]:
+    found = []
+    # A small model is largely its vocabulary, which takes less to learn.
+    in_blocks = config.parameters - config.vocab_size * config.dim
+    if settings.tokens < in_blocks and not settings.init_from:
+        found.append(
+            "under one token for each parameter leaves this model far from trained; "
+            "--minutes picks the size that ends lowest in a given time"
+        )
+    if passes > (MOST_PASSES * 1.2 if settings.dropout else 2 * FRESH_PASSES):
+        found.append(
+            f"{passes:,.0f} passes will learn the text by heart; give more text or fewer --steps"
+        )
+    if config.head_dim > 128 and not settings.init_from:
+        found.append(f"heads of {config.head_dim} are unusually wide; raise --heads, or use --size")
+    return [f"warning: {line}" for line in found]
 
 
 def describe_text(corpus: Corpus) -> str:
@@ -76,6 +128,8 @@ def describe_run(run: Run) -> str:
     parts = (
         f" ({run.micro_batch} at a time)" if run.micro_batch * size < settings.batch_size else ""
     )
+    passes = settings.tokens / corpus.train.count
+    plan = _describe_plan(settings, run.record["parameters"], f"{passes:.2f} passes", parts)
     return (
         f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
         f"hardware  {settings.device}, {settings.precision}, compile {settings.compile}, "
@@ -85,10 +139,7 @@ def describe_run(run: Run) -> str:
         f"{'' if settings.data else ' of the Python standard library'}, "
         f"{corpus.val.scored:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
         f"{describe_text(corpus)}\n{_describe_cuts(run)}"
-        f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
-        f"tokens{parts}, "
-        f"{settings.tokens / corpus.train.count:.2f} passes, "
-        f"{settings.optimizer} at {settings.lr:g}"
+        + "\n".join([plan, *_plan_warnings(settings, run.config, passes)])
     )
 
 
@@ -123,3 +174,15 @@ def describe_prepared(corpus: Corpus) -> str:
         "name it in NANOGLU_CACHE, and give the same flags without --prepare-only."
     )
     return _printable("\n".join([*corpus.notes, tokens, describe_text(corpus), advice]))
+
+
+def describe_end(run: Run) -> str:
+    losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
+    warning = ""
+    if losses and losses[-1] > guess + 0.5:
+        warning = (
+            f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
+            f"{guess:.3g}; try a lower --lr than {run.settings.lr:g}, or more text\n"
+        )
+    step = run.best_facts.get("step", run.step)
+    return f"{warning}\nA sample from the best checkpoint, of step {step:,}:\n"

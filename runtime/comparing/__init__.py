@@ -1,0 +1,1 @@
+"""The parts of compare.py: planning a comparison, training its runs and reading them."""
