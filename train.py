@@ -18,6 +18,7 @@ from configs.settings import Settings
 from data.messages import UserError, note, progress
 from model import Llama
 from runtime import _dialogue, hardware
+from runtime._sharing import sharing_cores
 from runtime.command import command, command_line, short
 from runtime.fast import _shortcuts
 from runtime.generation import Sampling
@@ -52,7 +53,7 @@ def train(
         # 3. The optimizer.
         trainer = Trainer(run)
         # 4. The loop, and 5. its checkpoints. Ctrl-C waits for the step's end, and saves.
-        with job.deferring_signals():
+        with job.deferring_signals(), sharing_cores(settings.device):
             trainer.fit(on_step or display(trainer, stack))
     return run
 

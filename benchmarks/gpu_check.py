@@ -93,9 +93,9 @@ def run_part(part: str, device: str, folder: Path, seconds: float) -> tuple[bool
             "-m",
             "pytest",
             "-q",
-            "-rA",
+            "-rpfEs",
             "--tb=short",
-            "--show-capture=no",
+            "--disable-warnings",
             "tests/test_cuda.py",
         ]
     variables = {"NANOGLU_TEST_DEVICE": device, "NANOGLU_CACHE": str(folder), "HF_HUB_OFFLINE": "1"}
@@ -157,12 +157,12 @@ def main(argv: list[str]) -> None:
     if flags.out.exists() and not flags.out.read_bytes().startswith(b"# gpu-check\n"):
         raise UserError(f"{flags.out} would be lost; choose another --out")
     flags.out.parent.mkdir(parents=True, exist_ok=True)
-    outputs = {}
+    outputs, patience = {}, 1 if flags.device == "cuda" else 3  # a slow CPU compiles slowly
     with TemporaryDirectory() as folder:
         for part, end in PARTS.items():
             note(f"running: {part}")
             outputs[part] = run_part(
-                part, flags.device, Path(folder), start + end - time.monotonic()
+                part, flags.device, Path(folder), start + end * patience - time.monotonic()
             )
     machine = hardware._describe(
         flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))

@@ -24,6 +24,9 @@ def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def peak_megabytes() -> float:
+    status = Path("/proc/self/status")  # on Linux, ru_maxrss starts at the parent's
+    if found := re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else ""):
+        return int(found[1]) * 1024 / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from configs.settings import Settings, check_choice, divisors, listed
+from data._machine import cores
 from data.messages import UserError, count, note
 from model import ModelConfig
 
@@ -91,6 +92,10 @@ def tune_process(device: str) -> None:
             mallopt(trim_threshold, 2**31 - 1)
     if device == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in fp32
+    if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}.isdisjoint(
+        os.environ
+    ) and cores() < torch.get_num_threads():
+        torch.set_num_threads(cores())  # torch does not see a container's quota
     if device == "cpu":
         # Compiled code would add up the embedding's gradient in whatever order threads finish.
         torch.use_deterministic_algorithms(True)

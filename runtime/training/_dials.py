@@ -13,6 +13,7 @@ from data.corpus import prepare
 from data.messages import note
 from data.tokenizer import Tokenizer
 from runtime import hardware
+from runtime._sharing import sharing_cores
 from runtime.job import Job
 from runtime.training import _sizing, _timing
 
@@ -110,7 +111,7 @@ class Dials:
         settings = replace(self.real, compile=compiled)
         settings.check()
         config, processes = settings.model_config(), self.job.size
-        with self.job.together():
+        with self.job.together(), sharing_cores(settings.device):
             settings = replace(
                 settings, batch_size=-(-settings.batch_size // processes) * processes
             )
