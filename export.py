@@ -86,8 +86,8 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
         stored = json.loads(tokenizer.files["tokenizer.json"])
         if not is_smollm_tokenizer(stored):
             raise UserError(
-                "only nanoglu's and SmolLM's tokenizers can be exported; for this model, give its "
-                "checkpoint folder to llama.cpp's convert_hf_to_gguf.py"
+                "only nanoglu's tokenizer.model and SmolLM's tokenizer can be exported, and this "
+                "run or model has neither; give its folder to llama.cpp's convert_hf_to_gguf.py"
             )
         added = {token["id"]: token for token in stored["added_tokens"]}
         names = {i: piece for piece, i in stored["model"]["vocab"].items()}

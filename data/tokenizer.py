@@ -19,6 +19,7 @@ from data.messages import UserError
 
 SPACE = "\u2581"  # how sentencepiece writes a space
 RESERVED = 2 + 256  # <unk>, </s> and the bytes
+_OUR_JSON = b'{"version": "1.0", "added_tokens": [{"id": 0, "content": "<unk>", "special": true'
 FILES = (
     "tokenizer.model",
     "tokenizer.json",
@@ -268,6 +269,8 @@ class PublishedTokenizer(Tokenizer):
 def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
     files = {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
     own = b"trained_by_nanoglu" in files.get("tokenizer_config.json", b"")
+    if not own and files.get("tokenizer.json", b"").startswith(_OUR_JSON):
+        raise UserError(f"{folder / 'tokenizer_config.json'} is missing or damaged")
     name = "tokenizer.model" if own and "tokenizer.model" in files else "tokenizer.json"
     if name not in files:
         raise UserError(f"{folder / name} is missing")

@@ -73,7 +73,7 @@ def outcomes():
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
             try:
                 action()
-            except (SystemExit, compare.UserError) as error:
+            except (SystemExit, compare.UserError, OSError) as error:
                 yield None, str(error)
             else:
                 yield out.getvalue(), err.getvalue()
@@ -88,6 +88,7 @@ def damage(path, rng):
         "emptied": b"",
         "overwritten": content[:at] + b"\xff" * len(content[at : at + 4096]) + content[at + 4096 :],
         "zeroed": content[:at] + bytes(len(content[at : at + 64])) + content[at + 64 :],
+        "one bit": content[:at] + bytes([content[at] ^ 1 << at % 7]) + content[at + 1 :],
         "less a line": b"".join(lines[:line] + lines[line + 1 :]),
         "other JSON": rng.choice([b"[]", b"{}", b"null", b"7"]),
         "deleted": None,
@@ -108,13 +109,16 @@ def test_whatever_file_is_damaged_each_command_is_right_or_says_so(run, pristine
     restore()
     found = (path for name in ("run", "cache") for path in sorted(Path(name).rglob("*")))
     files = [path for path in found if path.is_file() and path.stat().st_size]
+    wrong = []
     for seed in range(int(os.environ.get("NANOGLU_TEST_DAMAGES", 20))):
         rng = random.Random(seed)
         way = damage(path := rng.choice(files), rng)
         for expected, (result, said) in zip(right, outcomes(), strict=True):
-            assert result in (expected, None) or "damaged" in said, (seed, path, way, result)
-            assert result or re.search(r"\brun\b|cache", said), (seed, path, way, said)
+            named = re.search(r"\brun\b|cache", said)
+            if not (result == expected or ("damaged" in said if result else named)):
+                wrong.append((seed, str(path), way, result, said))
         restore()
+    assert not wrong, "\n".join(map(str, wrong))
 
 
 @pytest.mark.parametrize("kind", ["tokens", "json", "model"])

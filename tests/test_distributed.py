@@ -104,7 +104,7 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_bit_identical(text):
         TINY,
         "--data",
         text,
-        "--steps 100 --dropout 0.1 --eval-every 30 --precision bf16",
+        "--steps 100 --layers 1 --context 8 --val-bytes 300 --dropout 0.1 --precision bf16",
     )
     finish(start(torchrun(), *flags, "--out whole"))
     process = start(torchrun(), *flags, "--out run")

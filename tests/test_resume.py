@@ -72,7 +72,7 @@ def test_resume_is_bit_identical_from_another_folder_with_the_cache_deleted(
 def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(text, monkeypatch):
     from torch._dynamo.utils import counters
 
-    flags = FLAGS, "--layers 1 --context 128 --precision bf16 --compile on"
+    flags = FLAGS, "--steps 14 --layers 1 --context 128 --precision bf16 --compile on"
     torch.set_num_threads(2)  # threads could add up in any order
     try:
         counters.clear()

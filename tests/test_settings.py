@@ -78,7 +78,7 @@ def test_presets_are_valid_listed_and_equally_large_for_every_ffn(name, capsys):
 
 def test_dry_run_counts_a_70b_model_without_allocating_it(capsys, cache):
     shape = "--dim 8192 --layers 80 --heads 64 --kv-heads 8 --ffn-multiplier 1.3 --multiple-of 4096"
-    train.main(words(shape, "--vocab-size 32000 --no-tie-embeddings --dry-run"))
+    train.main(words(shape, "--vocab-size 32000 --no-tie-embeddings --dry-run --max-bytes 9999"))
     out = capsys.readouterr().out
     assert "68,976,648,192 parameters" in out  # Llama-2 70B
     assert "28,672" in out and "FLOPs" in out and "GB" in out

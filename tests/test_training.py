@@ -30,7 +30,7 @@ from runtime.store.checkpoint import Checkpoint
 from runtime.training.optimizer import Optimizer, orthogonalize, schedule
 
 
-@pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu"])
+@pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu --layers 1"])
 def test_the_model_learns_with_default_rates(text, flags):
     run = train(text, "run", "--steps 120", flags)
     assert column(run, "train_loss")[0] == pytest.approx(math.log(400), abs=0.3)

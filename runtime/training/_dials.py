@@ -19,7 +19,7 @@ from runtime.training import _sizing, _timing
 
 SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
-CHOSEN |= {"eval_every", "save_every"}
+CHOSEN |= {"momentum", "eval_every", "save_every"}
 AROUND = 5  # seconds for the imports before a run, and for its plot and sample
 
 
@@ -53,6 +53,8 @@ class Dials:
         if self.settings.minutes and "steps" not in self.given:
             self.fill_the_time()
         else:
+            if self.settings.minutes:
+                note("the run's length is that of --steps, however many --minutes it takes")
             self.set_length(min(_sizing.TOKENS_A_PARAMETER * parameters, self.most_tokens))
         return replace(self.settings, size=None, minutes=None)
 
@@ -122,10 +124,12 @@ class Dials:
         return token / processes, update
 
     def set_length(self, tokens: float) -> None:
+        if "steps" in self.given:  # then no larger a batch than suits so many steps
+            tokens = min(tokens, (self.settings.steps * 2048) ** 2 / 1e6)
         self.set(batch_size=_sizing.batch_size(tokens, self.settings.context, self.job.size))
         self.set(steps=max(1, round(tokens / self.settings.batch_size / self.settings.context)))
         tokens = self.settings.tokens
-        self.set(**_sizing.against_overfitting(tokens / self.text_tokens))
+        self.set(**_sizing.recipe(self.settings.steps, tokens / self.text_tokens))
         self.set(**_sizing.intervals(self.settings.steps, tokens, self.held_out))
 
     def fill_the_time(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from configs.settings import Settings, divisors
 
-BEST_SIZE = 0.55e6, 0.45  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
+BEST_SIZE = 0.7e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
 TOKENS_A_PARAMETER = 20  # for --size alone, as in Hoffmann et al. (2022)
 FRESH_PASSES = 4  # up to here, repeated text is about as good as new text
 MOST_PASSES = 16  # and beyond this, more of it only overfits
@@ -79,8 +79,10 @@ def batch_size(tokens: float, context: int, processes: int) -> int:
     return -(-sequences // processes) * processes
 
 
-def against_overfitting(passes: float) -> dict[str, float]:
-    return {"dropout": 0.1, "weight_decay": 0.3} if passes > FRESH_PASSES else {}
+def recipe(steps: int, passes: float) -> dict[str, float]:
+    """A short run needs a short memory, and a text that repeats needs regularising."""
+    momentum = {"momentum": round(min(max(1 - 4 / steps**0.5, 0.8), 0.95), 2)}
+    return momentum | ({"dropout": 0.1, "weight_decay": 0.3} if passes > FRESH_PASSES else {})
 
 
 def intervals(steps: int, tokens: int, held_out: float) -> dict[str, int]:
