@@ -146,7 +146,7 @@ def test_any_cells_come_back_from_csv_and_json(rows, separator):
         ("a.zip", "text", "not a zip"),
         ("a.txt", "Käfer".encode("latin-1"), "--encoding"),
         ("a.csv", as_csv().encode("utf-16"), "--encoding"),
-        ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "ended before"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "ended before"),
         ("a.parquet", "text", "cannot read it"),
     ],
     ids=lambda value: str(value)[:20],
