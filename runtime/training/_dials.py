@@ -138,7 +138,7 @@ class Dials:
         compiled = (
             "off" if dry else min(self.job.gather(hardware.choose_compile(self.settings, config)))
         )
-        token, update = self.timed(0 if dry else min(0.03 * self.seconds_left, 10), compiled)
+        token, update = self.timed(0 if dry else min(0.07 * self.seconds_left, 15), compiled)
         batch = self.settings.batch_size * self.settings.context
         scoring = self.held_out * token / 3
         step = batch * token + update

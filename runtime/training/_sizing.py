@@ -13,7 +13,7 @@ from typing import Any
 
 from configs.settings import Settings, divisors
 
-BEST_SIZE = 0.7e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
+BEST_SIZE = 0.55e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
 TOKENS_A_PARAMETER = 20  # for --size alone, as in Hoffmann et al. (2022)
 FRESH_PASSES = 4  # up to here, repeated text is about as good as new text
 MOST_PASSES = 16  # and beyond this, more of it only overfits
@@ -35,7 +35,7 @@ def outline(size: float) -> dict[str, int]:
     scale = size / 1.3e6
     return {
         "layers": max(2, round(3 * scale**0.3)),
-        "vocab_size": _power_of_two(4096 * scale**0.42, 512, 65_536),
+        "vocab_size": _power_of_two(4096 * scale**0.42, 4096, 65_536),
         "context": _power_of_two(128 * scale**0.42, 128, 2048),
     }
 

@@ -45,7 +45,7 @@ def step_parts(
             optimizer.step()
             optimizer.zero_grad()
             updates.append(now() - middle)
-    return statistics.median(passes[1:]) / ids.numel(), statistics.median(updates[1:])
+    return statistics.mean(passes[1:]) / ids.numel(), statistics.mean(updates[1:])
 
 
 def expected_seconds(settings: Settings, config: ModelConfig, processes: int = 1) -> float:
