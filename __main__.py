@@ -21,9 +21,7 @@ def main() -> None:
         sys.exit(verb not in ("-h", "--help"))
     sys.path.insert(0, str(Path(__file__).parent))
     sys.argv = [f"nanoglu {verb}", *arguments]
-    importlib.import_module("runtime._help").answer_help(
-        str(Path(__file__).with_name(f"{verb}.py"))
-    )
+    importlib.import_module("runtime._start").start_quickly(f"{verb}.py")
     importlib.import_module(verb).main()
 
 

@@ -1,9 +1,9 @@
 """Train variants on the same seeds, or read runs that exist, and say which is better."""
 
 if __name__ == "__main__":  # before the slow imports
-    from runtime._help import answer_help
+    from runtime._start import start_quickly
 
-    answer_help(__file__)
+    start_quickly(__file__)
 
 from contextlib import ExitStack, suppress
 from functools import partial

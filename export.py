@@ -1,9 +1,9 @@
 """Write a model as GGUF, for llama.cpp."""
 
 if __name__ == "__main__":  # before the slow imports
-    from runtime._help import answer_help
+    from runtime._start import start_quickly
 
-    answer_help(__file__)
+    start_quickly(__file__)
 
 import json
 import re

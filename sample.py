@@ -1,9 +1,9 @@
 """Generate text from a checkpoint."""
 
 if __name__ == "__main__":  # before the slow imports
-    from runtime._help import answer_help
+    from runtime._start import start_quickly
 
-    answer_help(__file__)
+    start_quickly(__file__)
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -2,9 +2,9 @@
 update. docs/how-it-works.md walks through them."""
 
 if __name__ == "__main__":  # before the slow imports
-    from runtime._help import answer_help
+    from runtime._start import start_quickly
 
-    answer_help(__file__)
+    start_quickly(__file__)
 
 import math
 import random

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from data.messages import UserError, _printable
+from runtime import _start
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -25,6 +26,7 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> None:
+        _start.imports_done()
         launched = argv is None and int(os.environ.get("WORLD_SIZE", "1")) > 1
         with _leaving_at_once() if launched else nullcontext():
             guarded(argv)

@@ -1,5 +1,7 @@
-"""`--help` at once. The flags come from model.py, but listing them needs none of its libraries."""
+"""A quick start for the commands: `--help` at once, and imports without garbage collection."""
 
+import atexit
+import gc
 import importlib
 import sys
 from contextlib import suppress
@@ -9,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 SLOW = {"torch", "numpy", "scipy", "safetensors", "sentencepiece", "matplotlib", "filelock"}
+_paused = False
 
 
 class StandIn(ModuleType):
@@ -41,7 +44,10 @@ class Finder:
 
 
 def answer_help(script: str) -> None:
-    """Exit with a command's help if that is all that is asked. If an edit needs more, return."""
+    """Exit with a command's help if that is all that is asked. If an edit needs more, return.
+
+    The flags come from model.py, but listing them needs none of its libraries.
+    """
     if sys.argv[1:] in (["-h"], ["--help"]) and "torch" not in sys.modules:
         loaded, finder = set(sys.modules), Finder()
         sys.meta_path.insert(0, finder)
@@ -50,3 +56,20 @@ def answer_help(script: str) -> None:
         sys.meta_path.remove(finder)
         for name in sys.modules.keys() - loaded:
             del sys.modules[name]
+
+
+def start_quickly(script: str) -> None:
+    """Torch's imports make many objects and no garbage, and searching them for it takes seconds."""
+    global _paused
+    answer_help(script)
+    _paused = gc.isenabled()
+    gc.disable()
+
+
+def imports_done() -> None:
+    global _paused
+    if _paused:
+        _paused = False
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)  # or the exit would search what was imported since
