@@ -18,7 +18,7 @@ from helpers import (
     train,
     words,
 )
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -31,6 +31,8 @@ from runtime.training.options import read_options
 
 @settings(max_examples=30)
 @given(st.floats(5.47, 9), st.sampled_from([{}, {}, {"heads": 8}, {"layers": 4}, {"kv_heads": 2}]))
+@example(6.0, {"heads": 8})
+@example(5.48, {"heads": 8})
 def test_any_size_is_met_within_15_percent_whatever_else_is_given(exponent, flags):
     size = 10**exponent
     outline = _sizing.outline(size) | flags

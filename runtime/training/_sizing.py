@@ -61,12 +61,14 @@ def shape(size: float, settings: Settings, given: dict[str, Any]) -> dict[str, i
     if "dim" in given:
         return nearest([usual] if "layers" in given else range(1, 257), partial(at, given["dim"]))
     # At a multiple of 3 all FFNs are equally large, and round sizes multiply faster.
-    unit = math.lcm(2 * given.get("heads", given.get("kv_heads", 1)), 12)
+    finest = math.lcm(2 * given.get("heads", given.get("kv_heads", 1)), 4)
+    unit = math.lcm(finest, 3)
     steps = [n for n in ((384, 192) if size > 1e7 else ()) + (96, 48, 24) if n % unit == 0]
     depths = sorted(range(1, 1025), key=lambda layers: abs(math.log(layers / usual)))
     tried = []
-    for step in *steps, unit:
-        for layers in depths[: 1 if "layers" in given else 1 + usual // 3]:
+    for step in *steps, unit, finest:
+        leeway = usual // 3 if step > unit else max(2, usual // 3)
+        for layers in depths[: 1 if "layers" in given else 1 + leeway]:
             tried.append(nearest(range(step, 16_385, step), partial(at, layers=layers)))
             if abs(miss(tried[-1])) < 0.1:
                 return tried[-1]
