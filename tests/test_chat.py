@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, TINY, column, finish, needs_hub, refusal, start, torchrun, train, words
+from huggingface_hub import list_repo_tree, model_info
+from huggingface_hub.errors import HfHubHTTPError
 from test_export import llama_cpp, needs_llama_cpp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -108,7 +110,14 @@ def test_our_ids_are_those_of_apply_chat_template(chatty):
 
 @needs_hub
 def test_so_are_they_with_smollm2s_own_template():
-    assert_ids_of_transformers("HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        list(list_repo_tree(name, revision=model_info(name).sha, recursive=True))
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"this mirror of the Hub does not offer {name}")
+    assert_ids_of_transformers(name)
 
 
 @torch.no_grad()
