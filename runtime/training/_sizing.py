@@ -66,7 +66,7 @@ def shape(size: float, settings: Settings, given: dict[str, Any]) -> dict[str, i
     steps = [n for n in ((384, 192) if size > 1e7 else ()) + (96, 48, 24) if n % unit == 0]
     depths = sorted(range(1, 1025), key=lambda layers: abs(math.log(layers / usual)))
     tried = []
-    for step in *steps, unit, finest:
+    for step in sorted({*steps, unit, finest}, reverse=True):
         leeway = usual // 3 if step > unit else max(2, usual // 3)
         for layers in depths[: 1 if "layers" in given else 1 + leeway]:
             tried.append(nearest(range(step, 16_385, step), partial(at, layers=layers)))
