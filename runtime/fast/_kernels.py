@@ -58,13 +58,12 @@ class OutputLoss(torch.autograd.Function):
         x_grads, weight_grad, losses = [], torch.zeros_like(weight), []
         for rows, wanted in zip(x[kept].split(512), targets[kept].split(512), strict=True):
             logits = F.linear(rows, weight)
-            p = logits.softmax(-1, dtype=torch.float32)
-            loss = -p.gather(1, wanted[:, None])[:, 0].log()
+            p = logits.softmax(-1)  # sums in fp32 whatever the type, so only its result is rounded
+            loss = -p.gather(1, wanted[:, None])[:, 0].float().log()
             if (loss > 80).any():  # such chances are too small for fp32
                 loss = F.cross_entropy(logits.float(), wanted, reduction="none")
             losses.append(loss)
             p[torch.arange(len(wanted)), wanted] -= 1  # now the loss's gradient at the logits
-            p = p.to(logits.dtype)
             x_grads.append(p @ weight)
             weight_grad += p.T @ rows
         x_grad = torch.zeros_like(x).index_put_([kept], torch.cat(x_grads).to(x.dtype))
