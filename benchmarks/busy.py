@@ -15,15 +15,14 @@ from benchmarks.measure import describe_machine, table
 from runtime.command import ROOT
 
 TURNS = 3
+FLAGS = "--layers 3 --log-every 5 --val-bytes 2000"  # the same model in every checkout
 
 
 def speed(checkout: Path, busy: bool) -> float:
     other = subprocess.Popen([sys.executable, "-c", f"while {busy}: pass"])
     try:
         with TemporaryDirectory() as folder:
-            flags = (
-                f"--steps {20 if busy else 40} --log-every 5 --val-bytes 2000 --out {folder}/run"
-            )
+            flags = f"{FLAGS} --steps {20 if busy else 40} --out {folder}/run"
             command = [sys.executable, "train.py", *flags.split()]
             subprocess.run(command, cwd=checkout, check=True, capture_output=True)
             return statistics.median(series(read_log(Path(folder, "run")), "tokens_per_s")[1][1:])

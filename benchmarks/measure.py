@@ -57,7 +57,8 @@ def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     cpu = name[1] if name else platform.machine()
-    return f"{cpu}, {os.cpu_count()} cores, torch {version('torch')}"
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return f"{cpu}, {cores} cores, torch {version('torch')}"
 
 
 def table(*rows: Sequence[str]) -> str:

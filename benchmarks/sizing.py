@@ -9,8 +9,8 @@ Remove a text's lines when the rules or the machine change.
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +28,11 @@ from runtime.training.options import read_run_settings
 
 RESULTS = Path(__file__).with_name("sizing.jsonl")
 FITTED_ON = "default"
+# The default shape and recipe of commit 040a7ee, with as many steps as the time allows.
+PLAIN = (
+    "--dim 144 --layers 3 --heads 4 --kv-heads 2 --vocab-size 4096 --context 128 --batch-size 16 "
+    "--momentum 0.9 --embed-init 0"
+)
 Row = dict[str, Any]
 
 
@@ -40,10 +45,12 @@ class Flags:
     data: tuple[str, ...] = ()
     minutes: tuple[float, ...] = ()
     """Check the size that --minutes picks, for each of these."""
+    plain: bool = False
+    """Also train a fixed shape from a random embedding, for each of those times."""
     sizes: tuple[str, ...] = ()
     """Check the rate that --size picks, for each of these and both optimizers."""
-    tokens: float = 2.5
-    """For each parameter, in those checks: about what --minutes gives at such sizes."""
+    steps: int = 400
+    """Of 2,048 tokens, in those checks."""
 
 
 def stored() -> list[Row]:
@@ -88,17 +95,21 @@ def best_size(rows: list[Row]) -> float:
 
 
 def report() -> str:
-    lines, points = [["text", "case", "half", "as chosen", "twice", "chosen", "took, s"]], []
-    for (text, case), group in groupby(stored(), lambda row: (row["text"], row["case"])):
-        if len(rows := sorted(group, key=lambda row: row["factor"])) == 3:
-            timed, own = case.endswith("minutes"), rows[1]
-            losses = [f"{row['val_bpb' if timed else 'val_loss']:.4f}" for row in rows]
-            chosen = f"{own['parameters']:,} parameters" if timed else f"rate {own['lr']:g}"
-            lines.append(
-                [text, case, *losses, chosen, " ".join(f"{r['seconds']:.0f}" for r in rows)]
-            )
-            if timed and text == FITTED_ON:
-                points.append((np.log(own["flops"] / 1e13), np.log(best_size(rows))))
+    cases: dict[tuple[str, str], dict[float, Row]] = defaultdict(dict)
+    for row in stored():
+        cases[row["text"], row["case"]][row["factor"]] = row
+    lines = [["text", "case", "chosen", "half", "as chosen", "twice", "plain", "took, s"]]
+    points = []
+    for (text, case), rows in cases.items():
+        timed, own = case.endswith("minutes"), rows[1]
+        chosen = f"{own['parameters']:,} parameters" if timed else f"rate {own['lr']:g}"
+        score = "val_bpb" if timed else "val_loss"
+        losses = [f"{rows[n][score]:.4f}" if n in rows else "" for n in (0.5, 1, 2, 0)]
+        took = " ".join(f"{rows[n]['seconds']:.0f}" for n in (0.5, 1, 2, 0) if n in rows)
+        lines.append([text, case, chosen, *losses, took])
+        if timed and text == FITTED_ON and rows.keys() >= {0.5, 2}:
+            best = best_size([rows[0.5], own, rows[2]])
+            points.append((np.log(own["flops"] / 1e13), np.log(best)))
     fit = "too few times to fit"
     if len(points) > 1:
         flops, sizes = np.array(points).T
@@ -116,12 +127,14 @@ def main(argv: list[str]) -> None:
         size = measure(flags, case, 1, timed)["parameters"]
         for factor in 0.5, 2:
             measure(flags, case, factor, f"{timed} --size {factor * size}")
+        if flags.plain:
+            measure(flags, case, 0, f"{timed} {PLAIN}")
     for size in flags.sizes:
-        tokens, context = flags.tokens * _count(size), _sizing.outline(_count(size))["context"]
-        batch = _sizing.batch_size(tokens, context, 1)
-        sized = f"--size {size} --batch-size {batch} --steps {round(tokens / batch / context)}"
+        batch = max(1, 2048 // _sizing.outline(_count(size))["context"])
+        sized = f"--size {size} --batch-size {batch} --steps {flags.steps} --eval-every 1000000"
         for optimizer in "muon", "adamw":
-            case, own = f"{size} {optimizer}", f"{sized} --optimizer {optimizer}"
+            case = f"{size} {optimizer}, {flags.steps} steps"
+            own = f"{sized} --optimizer {optimizer}"
             rate = measure(flags, case, 1, own)["lr"]
             for factor in 0.5, 2:
                 measure(flags, case, factor, f"{own} --lr {factor * rate}")
