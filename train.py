@@ -23,7 +23,6 @@ from runtime.command import command, command_line, short
 from runtime.fast import _shortcuts
 from runtime.generation import Sampling
 from runtime.job import Job
-from runtime.store._code import build
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.metrics import Metrics
 from runtime.store.run import Run, prepare_start
@@ -48,8 +47,9 @@ def train(
         # 1. The text. The run claims a folder, trains a tokenizer and turns the text into ids.
         run = Run(settings, resume, job, stack)
         stack.enter_context(explained(run, quietly=bool(on_step)))
-        # 2. The model: the one that is resumed or fine-tuned, or else Llama(config, seed).
-        run.model = run.restore(model_class) or build(model_class, run.config, settings.seed)
+        # 2. The model: the one that is resumed or fine-tuned, or else Llama(config, seed), with
+        # a head start from counting the text.
+        run.model = run.restore(model_class) or run._new_model(model_class)
         # 3. The optimizer.
         trainer = Trainer(run)
         # 4. The loop, and 5. its checkpoints. Ctrl-C waits for the step's end, and saves.

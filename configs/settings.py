@@ -38,6 +38,7 @@ _MOST = {  # far past any real use; every other number can be at most 2**64
     "minutes": 10**6,
     "lr": 1e30,
     "weight_decay": 1000,
+    "embed_init": 1000,
     "clip": 1e30,
     "rope_theta": 1e30,
 }
@@ -49,7 +50,7 @@ CHOICES: dict[str, Collection[str]] = {
     "compile": ("auto", "on", "off"),
 }
 FRACTIONS = {"warmup", "decay", "dropout", "momentum"}
-MAY_BE_ZERO = {"seed", "weight_decay", "clip", *FRACTIONS}
+MAY_BE_ZERO = {"seed", "weight_decay", "clip", "embed_init", *FRACTIONS}
 
 
 def one_of(name: str) -> Any:
@@ -128,6 +129,9 @@ class OptimizationSettings:
     """The share of the steps, at the end, over which the rate falls towards zero."""
     clip: float = 1.0
     """The largest gradient norm; 0 turns clipping off."""
+    embed_init: float = field(default=0.0, kw_only=True)
+    """Start the embedding from which tokens stand near which in the text, as vectors of this
+    length. 0 leaves it random."""
     seed: int = 0
     """Decides the initial weights, the batches and the dropout."""
     init_from: str | None = None

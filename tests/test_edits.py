@@ -188,10 +188,12 @@ def test_a_row_that_llama_cpp_does_not_compute_is_not_exported_under_its_old_nam
     assert "llama.cpp" in clone.refusal("export", "run --out a.gguf")
 
 
-def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone, trained):
+def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone):
+    flags = "--steps 3 --embed-init 0"  # so that the first logits are near zero
+    clone.train("--out plain", flags)
     clone.edit((LOSS, LOSS + " + 1e-2 * logits.logsumexp(-1).square().mean()"))
-    assert "plain path" in clone.train("--out run --steps 3").err
-    plain = column(trained, "train_loss")[0]
+    assert "plain path" in clone.train("--out run", flags).err
+    plain = column("plain", "train_loss")[0]
     assert column("run", "train_loss")[0] == pytest.approx(plain + 1e-2 * 5.99**2, abs=0.01)
     clone.assert_commands_run_the_plain_model()
 

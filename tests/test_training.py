@@ -33,7 +33,7 @@ from runtime.training.optimizer import Optimizer, orthogonalize, schedule
 @pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu --layers 1"])
 def test_the_model_learns_with_default_rates(text, flags):
     run = train(text, "run", "--steps 120", flags)
-    assert column(run, "train_loss")[0] == pytest.approx(math.log(400), abs=0.3)
+    assert column(run, "train_loss")[0] < math.log(400)
     assert column(run, "val_bpb")[-1] < 1  # the grammar itself has about 0.25
 
 

@@ -32,7 +32,7 @@ from runtime.store.record import (
     read_record,
     write_record,
 )
-from runtime.training import _trackers
+from runtime.training import _embedding, _trackers
 from runtime.training.optimizer import Optimizer
 from runtime.training.options import _fixed, _lent_tokenizer, check_shape
 
@@ -136,10 +136,17 @@ class Run:
             "cpu", model_class, context=context, dropout=self.config.dropout
         ).train()
 
+    def _new_model(self, model_class: type[Llama] = Llama) -> Llama:
+        settings = self.settings
+        model = _code.build(model_class, self.config, settings.seed)
+        if settings.embed_init:
+            _embedding.start_from_text(model, self.corpus.train, settings.embed_init, settings.seed)
+        return model
+
     @cached_property
     def model(self) -> Llama:
         """Unless `train` has set it."""
-        return self.restore() or _code.build(Llama, self.config, self.settings.seed)
+        return self.restore() or self._new_model()
 
     def _record_model(self) -> None:
         self.record["parameters"] = sum(p.numel() for p in self.model.parameters())

@@ -19,7 +19,7 @@ from runtime.training import _sizing, _timing
 
 SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
-CHOSEN |= {"momentum", "eval_every", "save_every"}
+CHOSEN |= {"momentum", "embed_init", "eval_every", "save_every"}
 AROUND = 7  # seconds for the imports before a run, and for its plot and sample
 
 

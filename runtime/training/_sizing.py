@@ -17,6 +17,7 @@ BEST_SIZE = 0.55e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and the
 TOKENS_A_PARAMETER = 20  # for --size alone, as in Hoffmann et al. (2022)
 FRESH_PASSES = 4  # up to here, repeated text is about as good as new text
 MOST_PASSES = 16  # and beyond this, more of it only overfits
+SHORT_RUN = 2000  # steps; --embed-init has not been measured on long runs
 SMALLEST = 10**5
 
 
@@ -82,9 +83,12 @@ def batch_size(tokens: float, context: int, processes: int) -> int:
 
 
 def recipe(steps: int, passes: float) -> dict[str, float]:
-    """A short run needs a short memory, and a text that repeats needs regularising."""
-    momentum = {"momentum": round(min(max(1 - 4 / steps**0.5, 0.8), 0.95), 2)}
-    return momentum | ({"dropout": 0.1, "weight_decay": 0.3} if passes > FRESH_PASSES else {})
+    """A short run needs a short memory and a head start; a text that repeats, regularising."""
+    values = {
+        "momentum": round(min(max(1 - 3 / steps**0.5, 0.8), 0.95), 2),
+        "embed_init": 0.0 if steps > SHORT_RUN else 3.0 if passes < 1 else 1.0,
+    }
+    return values | ({"dropout": 0.1, "weight_decay": 0.3} if passes > FRESH_PASSES else {})
 
 
 def intervals(steps: int, tokens: int, held_out: float) -> dict[str, int]:

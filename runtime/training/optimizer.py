@@ -34,7 +34,8 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 def default_lr(settings: Settings) -> float:
     narrow = min(1.0, 144 / settings.dim)
-    lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else 0.003 * narrow
+    adamw = 0.006 if settings.embed_init and not settings.init_from else 0.003
+    lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else adamw * narrow
     return float(f"{lr / 5 if settings.init_from else lr:.2g}")
 
 

@@ -57,7 +57,7 @@ OUTPUT = {
 
 def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
     """The checked settings, and whether they resume a run."""
-    start = parse_train_flags(argv, Settings())[0]
+    start = parse_train_flags(argv, Settings(**read_config(preset)))[0]  # for --help's defaults
     return _settle(start, lambda base: parse_train_flags(argv, base)[1], preset)
 
 
@@ -75,12 +75,14 @@ def _settle(
             )
         return _resumed(overlay, Path(start.resume).expanduser()), True
     values = read_config(start.config or preset)
-    given = _given(overlay, flags, values, bool(start.config))
+    # The default preset yields to a dial, and to a model that is fine-tuned.
+    own = {} if (start.config or preset) == "default" else values
+    given = _given(overlay, flags, own, bool(start.config))
     if source := flags.init_from or values.get("init_from"):
         config = Checkpoint.open(source).config
         defaults = read_config("finetune") | shape_of(config) | {"vocab_size": config.vocab_size}
         defaults["context"] = min(defaults["context"], config.context)
-        values = defaults | (values if start.config else {})
+        values = defaults | (own if start.config else {})
     settings = overlay(Settings(**values))
     if source and settings.tokenizer != "bpe":
         raise UserError("--init-from keeps the model's tokenizer, so it takes no --tokenizer")
@@ -88,6 +90,8 @@ def _settle(
         settings = replace(settings, vocab_size=lent.size)
     if source:
         check_shape(settings, config, source)
+        if flags.embed_init:
+            raise UserError("--init-from keeps the model's embedding, so it takes no --embed-init")
         if (settings.vocab_size, settings.ffn_multiplier, settings.multiple_of) != (
             config.vocab_size,
             1,

@@ -1,0 +1,68 @@
+"""--embed-init."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TINY, column, random_model, refusal, train, words
+
+import train as train_command
+from data.corpus import prepare
+from runtime.training import _embedding
+from runtime.training.options import read_options
+
+
+def test_it_gives_a_head_start(text):
+    counted, drawn = (train(text, f"run{n}", "--steps 15 --embed-init", n) for n in (3, 0))
+    assert column(drawn, "train_loss")[0] == pytest.approx(math.log(400), abs=0.3)
+    assert column(counted, "val_loss")[-1] < column(drawn, "val_loss")[-1] - 0.2
+
+
+def test_tokens_that_keep_like_company_get_like_vectors():
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(5, (4000,), generator=generator) + 5 * (torch.arange(4000) % 4)
+
+    class Text:  # a token of the first five, then one of the second five, and so on
+        count = len(ids)
+
+        def read(self, start, length):
+            return ids[start : start + length].numpy()
+
+    vectors = F.normalize(_embedding.token_vectors(Text(), 20, 16, seed=0))
+    kind = torch.arange(20) // 5
+    alike, cosines = kind == kind[:, None], vectors @ vectors.T
+    assert cosines[alike].min() > cosines[~alike].max() + 0.5
+
+
+def test_the_held_out_text_plays_no_part(text):
+    Path("a.txt").write_text("A heron counts the boats. " * 20)
+    Path("b.txt").write_text("Quite unlike: 12 + 34 = 46? " * 20)
+    a, b = (train(text, n, "--steps 2 --embed-init 3 --val-data", f"{n}.txt") for n in "ab")
+    assert column(a, "train_loss") == column(b, "train_loss")
+
+
+def test_only_the_default_preset_and_the_dials_turn_it_on(text):
+    Path("mine.toml").write_text("dim = 48\n")
+    assert read_options([])[0].embed_init
+    assert read_options(words("--size 0.3M --data", text))[0].embed_init
+    mine = read_options(words("--config mine.toml"))[0]
+    assert (mine.embed_init, mine.layers, mine.steps, mine.momentum) == (0, 3, 500, 0.9)
+
+
+def test_a_fine_tuned_model_keeps_its_embedding(trained, text):
+    flags = words("--init-from", trained, "--data", text)
+    assert read_options(flags) == read_options([*flags, "--config", "default"])
+    assert "--embed-init" in refusal(train_command.main, [*flags, "--embed-init", "1"])
+
+
+@pytest.mark.parametrize("name", ["embed_tokens", "norm"])
+def test_a_model_with_parts_of_its_own_is_left_as_it_was_drawn(name, text, capsys):
+    model = random_model()
+    setattr(model, name, torch.nn.Sequential(getattr(model, name)))
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    settings = read_options(words(TINY, "--data", text))[0]
+    _embedding.start_from_text(model, prepare(settings, None).train, 3, 0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert "--embed-init is left out" in capsys.readouterr().err
