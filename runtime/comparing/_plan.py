@@ -31,8 +31,8 @@ from runtime.training.options import OUTPUT, read_options
 TUNING_SEED = 1_000_000  # added to the first seed, so never among those reported
 MAX_VARIANTS = 256  # in all cells together
 # Left out of a plan, so that one stored before these settings existed stays the same.
-_LATER = [("split_on", None), ("tokenizer", "bpe"), ("size", None), ("minutes", None)]
-_LATER += [("embed_init", 0)]
+_LATER = [("split_on", None), ("tokenizer", "bpe"), ("embed_init", 0)]
+_LATER += [("size", None), ("minutes", None)]
 _CHOSEN = "what --size and --minutes chose"
 _Specs = Annotated[
     tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="FLAG=A,B ...")

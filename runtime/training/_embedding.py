@@ -64,6 +64,6 @@ def start_from_text(model: Llama, text: Tokens, length: float, seed: int) -> Non
     vectors = length * token_vectors(text, config.vocab_size, len(gain), seed)
     for name in "embed_tokens.weight", "lm_head.weight":
         if name in weights and weights[name].shape == vectors.shape:
-            weights[name] += vectors
+            weights[name].add_(vectors)
     # With gains of one sign, each token would begin by predicting itself, and be sure of it.
-    gain *= min(1, 1.5 / length) * (-1) ** torch.arange(len(gain))
+    gain.mul_(min(1, 1.5 / length) * (-1) ** torch.arange(len(gain)))
