@@ -66,6 +66,16 @@ def _without(argv: list[str], *names: str) -> list[str]:
     return [w for i, w in enumerate(argv) if not named[i] and not (i and argv[i - 1] in names)]
 
 
+def _longer(argv: list[str], flags: Flags, axes: list[str]) -> list[str] | None:
+    """The same comparison with nothing said of its length, unless that is what it compares."""
+    if "minutes" in axes or "steps" in map(_setting, _varied(flags)):
+        return None
+    specs = [spec for group in flags.across for spec in group]
+    rest = [w for w in argv if w.partition("=")[0] != "--across" and w not in specs]
+    kept = [word for spec in specs if _setting(spec) != "steps" for word in ("--across", spec)]
+    return _without(rest, "--out", "--steps") + kept
+
+
 def _report_on_runs(folders: list[str], flags: Flags, argv: list[str]) -> None:
     if flags != Flags(out=flags.out) or any(word.startswith("-") for word in folders):
         raise UserError("runs that exist take no flag but --out")
@@ -124,9 +134,7 @@ def main(argv: list[str]) -> None:
     out = place(cells, flags, rest, job)
     if first.prepare_only:
         return
-    steps_are_free = {"steps", "minutes"}.isdisjoint([*axes, *map(_setting, _varied(flags))])
-    longer = _without(argv, "--out", "--steps") if steps_are_free else None
-    commands = _commands(argv, longer)
+    commands = _commands(argv, _longer(argv, flags, axes))
     with ExitStack() as stack:
         job.ask_first(lambda: _claim(cells, flags, out, job, stack))
         done = []

@@ -197,6 +197,9 @@ def test_across_makes_a_comparison_of_each_cell_and_trains_only_what_is_new(text
     assert (
         "Across steps, gelu minus swiglu" in out and "from 3 to 8" in out and "expect about" in err
     )
+    assert err.count("\ntext  ") + err.startswith("text  ") == 1
+    longer = re.search(r"To check:\s+(.*)", out)[1]
+    assert longer.count("--across") == 1 and re.search(r"--across steps=8,\d+,\d+$", longer)
     before = {p: p.stat().st_mtime_ns for p in Path("out").rglob("model.safetensors")}
     assert len(run(text, flags, "steps=8,3,5")["cells"]) == 3
     assert before == {path: path.stat().st_mtime_ns for path in before}

@@ -5,8 +5,10 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -193,7 +195,10 @@ def turn_dials(cell: Planned, flags: Flags, job: Job) -> None:
 
 
 def describe_plan(
-    variants: dict[str, Settings], lrs: tuple[float | str, ...], processes: int
+    variants: dict[str, Settings],
+    lrs: tuple[float | str, ...],
+    processes: int,
+    _say: Callable[[str], None] = note,
 ) -> dict[str, Any]:
     """Check that every variant can run, and gather all that decides the results."""
     plan: dict[str, Any] = {"--lrs": lrs, "the list of variants": list(variants)}
@@ -216,7 +221,7 @@ def describe_plan(
         passes = max(passes, settings.tokens / corpus.train.count)
     notes += [f"warning: {warning}" for warning in fairness_warnings(sizes, passes)]
     for line in dict.fromkeys(notes):
-        note(line)
+        _say(line)
     return json.loads(json.dumps(plan))
 
 
@@ -248,10 +253,11 @@ def _digest(plan: object) -> str:
 
 def place(cells: list[Planned], flags: Flags, train_flags: list[str], job: Job) -> Path:
     """Settle every cell's variants, plan and folder, and return the top folder."""
+    say_once = cache(note)
 
     def describe(cell: Planned) -> None:
         with job.together():
-            cell.plan |= describe_plan(cell.variants, flags.lrs, job.size)
+            cell.plan |= describe_plan(cell.variants, flags.lrs, job.size, say_once)
 
     if len({cell.name for cell in cells}) < len(cells):
         raise UserError("--across repeats a value")
