@@ -180,9 +180,11 @@ def describe_end(run: Run) -> str:
     losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
     warning = ""
     if losses and losses[-1] > guess + 0.5:
+        overfits = run.settings.tokens > FRESH_PASSES * run.corpus.train.count
+        advice = "more text or fewer --steps, or else " * overfits
         warning = (
             f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
-            f"{guess:.3g}; try a lower --lr than {run.settings.lr:g}, or more text\n"
+            f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"
         )
     step = run.best_facts.get("step", run.step)
     return f"{warning}\nA sample from the best checkpoint, of step {step:,}:\n"
