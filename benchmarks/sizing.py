@@ -48,7 +48,8 @@ class Flags:
     plain: bool = False
     """Also train a fixed shape from a random embedding, for each of those times."""
     sizes: tuple[str, ...] = ()
-    """Check the rate that --size picks, for each of these and both optimizers."""
+    """Check the rate that --size picks, for each of these."""
+    optimizers: tuple[str, ...] = ("muon", "adamw")
     steps: int = 400
     """Of 2,048 tokens, in those checks."""
 
@@ -132,7 +133,7 @@ def main(argv: list[str]) -> None:
     for size in flags.sizes:
         batch = max(1, 2048 // _sizing.outline(_count(size))["context"])
         sized = f"--size {size} --batch-size {batch} --steps {flags.steps} --eval-every 1000000"
-        for optimizer in "muon", "adamw":
+        for optimizer in flags.optimizers:
             case = f"{size} {optimizer}, {flags.steps} steps"
             own = f"{sized} --optimizer {optimizer}"
             rate = measure(flags, case, 1, own)["lr"]

@@ -13,7 +13,7 @@ from typing import Any
 
 from configs.settings import Settings, divisors
 
-BEST_SIZE = 0.55e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
+BEST_SIZE = 1.05e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
 TOKENS_A_PARAMETER = 20  # for --size alone, as in Hoffmann et al. (2022)
 FRESH_PASSES = 4  # up to here, repeated text is about as good as new text
 MOST_PASSES = 16  # and beyond this, more of it only overfits
@@ -35,7 +35,7 @@ def outline(size: float) -> dict[str, int]:
     """What grows with a model but does not have to meet its size exactly."""
     scale = size / 1.3e6
     return {
-        "layers": max(2, round(3 * scale**0.3)),
+        "layers": max(3, round(3 * scale**0.3)),
         "vocab_size": _power_of_two(4096 * scale**0.42, 4096, 65_536),
         "context": _power_of_two(128 * scale**0.42, 128, 2048),
     }
@@ -86,7 +86,7 @@ def recipe(steps: int, passes: float) -> dict[str, float]:
     """A short run needs a short memory and a head start; a text that repeats, regularising."""
     values = {
         "momentum": round(min(max(1 - 3 / steps**0.5, 0.8), 0.95), 2),
-        "embed_init": 0.0 if steps > SHORT_RUN else 3.0 if passes < 1 else 1.0,
+        "embed_init": 0.0 if steps > SHORT_RUN else 4.5 if passes < 1 else 1.0,
     }
     return values | ({"dropout": 0.1, "weight_decay": 0.3} if passes > FRESH_PASSES else {})
 

@@ -34,8 +34,9 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 def default_lr(settings: Settings) -> float:
     narrow = min(1.0, 144 / settings.dim)
-    adamw = 0.006 if settings.embed_init and not settings.init_from else 0.003
-    lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else adamw * narrow
+    lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else 0.003 * narrow
+    if settings.optimizer == "adamw" and settings.embed_init and not settings.init_from:
+        lr = min(0.02, 2.1 / (settings.dim * settings.layers))
     return float(f"{lr / 5 if settings.init_from else lr:.2g}")
 
 
