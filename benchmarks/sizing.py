@@ -69,6 +69,8 @@ def measure(flags: Flags, case: str, factor: float, argv: str) -> Row:
         run = Path(folder, "run")
         call = [sys.executable, str(ROOT / "train.py"), *argv.split(), "--out", str(run)]
         call += ["--data", *flags.data]
+        # Or the first run of a case would spend some of its time on preparing the text.
+        subprocess.run([*call, "--prepare-only"], check=True, stdout=subprocess.DEVNULL)
         took = seconds(lambda: subprocess.run(call, check=True, stdout=subprocess.DEVNULL))
         settings, last = read_run_settings(run), read_log(run)[-1]
         row = key | {
