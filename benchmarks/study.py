@@ -25,7 +25,7 @@ SHAPE = {"vocab_size": 1024, "dim": 72, "layers": 2, "heads": 2, "kv_heads": 1}
 BATCH = {"batch_size": 32, "context": 64}
 PLAN = (
     "--ffn swiglu gelu --lrs auto --seed 300 --seeds 5 --momentum 0.9 --warmup 0.1 --embed-init 0 "
-    "--precision fp32 --val-bytes 400000 --eval-every 1000 --save-every 250"
+    "--val-bytes 400000 --eval-every 1000 --save-every 250"
 )
 
 
