@@ -6,7 +6,6 @@ A cell is an ordinary comparison, so the same command continues it. Without --da
 """
 
 import json
-import shutil
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -46,7 +45,7 @@ def train_cell(steps: int, optimizer: str, data: tuple[str, ...], stored: Path) 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     compare.main([*PLAN.split(), *flags, "--data", *data])
     stored.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(out / RESULTS, stored)
+    stored.write_text((out / RESULTS).read_text().replace(f"{Path.cwd()}/", ""))
 
 
 def read_cell(steps: int, optimizer: str, stored: Path) -> Cell:
