@@ -23,8 +23,8 @@ STEPS, OPTIMIZERS = (300, 1000, 3000), ("muon", "adamw")  # 3, 11 and 33 tokens 
 SHAPE = {"vocab_size": 1024, "dim": 72, "layers": 2, "heads": 2, "kv_heads": 1}
 BATCH = {"batch_size": 32, "context": 64}
 PLAN = (
-    "--ffn swiglu gelu --lrs auto --seed 300 --seeds 5 --momentum 0.9 --warmup 0.1 --embed-init 0 "
-    "--val-bytes 400000 --eval-every 1000 --save-every 250"
+    "--ffn swiglu gelu --lrs auto --seed 300 --seeds 5 --momentum 0.9 --warmup 0.1 --decay 0.6 "
+    "--embed-init 0 --val-bytes 400000 --eval-every 1000 --save-every 250"
 )
 
 

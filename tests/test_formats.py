@@ -5,6 +5,7 @@ was extended to 14. It also holds a comparison that was left half done, with the
 and the losses that its release ended with. Paths in them are relative.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -53,6 +54,23 @@ def test_a_half_done_comparison_goes_on_under_the_same_plan(capsys):
     variants = json.loads(Path("comparison/results.json").read_text())["variants"]
     for variant, losses in zip(variants, expected["val_loss"], strict=True):
         assert variant["val_loss"] == pytest.approx(losses, rel=1e-4)
+
+
+def test_a_half_done_comparison_is_found_without_out(capsys):
+    flags, path = (
+        json.loads(Path("compared.json").read_text())["flags"],
+        Path("comparison/plan.json"),
+    )
+    plan = path.read_text().replace('"prose.txt"', json.dumps(str(Path("prose.txt").absolute())))
+    path.write_text(plan)
+    digest = hashlib.sha256(json.dumps(json.loads(plan)).encode()).hexdigest()[:6]
+    shutil.move("comparison", f"runs/compare-{digest}")
+    place = flags.index("--out")
+    compare.main(flags[:place] + flags[place + 2 :])
+    assert "keeps the recipe it began with" in capsys.readouterr().err
+    assert [file.parent.name for file in Path("runs").glob("*/results.json")] == [
+        f"compare-{digest}"
+    ]
 
 
 def test_it_resumes_on_its_own_text_although_archives_in_a_folder_are_now_read():

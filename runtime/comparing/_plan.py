@@ -21,6 +21,7 @@ from data._download import hide_secrets
 from data._layout import CODE, PLAN, REPORT, RESULTS
 from data.files import write_whole
 from data.messages import UserError, note
+from runtime.command import short
 from runtime.comparing._results import NEUTRAL, values_of
 from runtime.job import Job
 from runtime.store._code import STOCK, version_of
@@ -33,8 +34,8 @@ from runtime.training.options import OUTPUT, read_options
 TUNING_SEED = 1_000_000  # added to the first seed, so never among those reported
 MAX_VARIANTS = 256  # in all cells together
 # Left out of a plan, so that one stored before these settings existed stays the same.
-_LATER = [("split_on", None), ("tokenizer", "bpe"), ("embed_init", 0)]
-_LATER += [("size", None), ("minutes", None)]
+_LATER = [("split_on", None), ("tokenizer", "bpe"), ("size", None), ("minutes", None)]
+_FIRST_RECIPE = ["--embed-init=0", "--warmup=0.1", "--decay=0.6"]  # the preset of format 1
 _CHOSEN = "what --size and --minutes chose"
 _Specs = Annotated[
     tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="FLAG=A,B ...")
@@ -251,6 +252,29 @@ def _digest(plan: object) -> str:
     return hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:6]
 
 
+def _folder(plan: dict[str, Any], flags: Flags) -> Path:
+    return flags.out or Path("runs", f"compare-{_digest(plan)}")
+
+
+def _as_first_stored(cell: Planned, flags: Flags, job: Job) -> Planned | None:
+    """The comparison that this command began in format 1, whose plans have no --embed-init."""
+    start, given = parse_train_flags(cell.argv, Settings())
+    on_preset = start.config == "compare" or not (start.config or given.init_from)
+    argv = _FIRST_RECIPE + cell.argv if on_preset else cell.argv
+    variants = plan_variants(flags, argv)
+    if any(settings.embed_init for settings in variants.values()):
+        return None
+    with job.together():
+        plan = describe_plan(variants, flags.lrs, job.size, lambda line: None)
+    plan = {name: value for name, value in plan.items() if not name.startswith("--embed-init ")}
+    path = _folder(plan, flags) / PLAN
+    if not job.ask_first(lambda: path.exists() and read_json(path) == plan):
+        return None
+    if variants != cell.variants:
+        note(f"{short(path.parent)} keeps the recipe it began with; another --out takes today's")
+    return Planned({}, argv, variants, plan=plan)
+
+
 def place(cells: list[Planned], flags: Flags, train_flags: list[str], job: Job) -> Path:
     """Settle every cell's variants, plan and folder, and return the top folder."""
     say_once = cache(note)
@@ -263,7 +287,8 @@ def place(cells: list[Planned], flags: Flags, train_flags: list[str], job: Job) 
         raise UserError("--across repeats a value")
     if not cells[0].labels and cells[0].variants:
         describe(cells[0])
-        cells[0].folder = flags.out or Path("runs", f"compare-{_digest(cells[0].plan)}")
+        cells[0] = _as_first_stored(cells[0], flags, job) or cells[0]
+        cells[0].folder = _folder(cells[0].plan, flags)
         return cells[0].folder
     # Named without the values of --across and without any timing, so that it is found again.
     start, given = parse_train_flags(train_flags, Settings())
