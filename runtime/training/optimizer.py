@@ -35,8 +35,10 @@ def orthogonalize(x: Tensor) -> Tensor:
 def default_lr(settings: Settings) -> float:
     narrow = min(1.0, 144 / settings.dim)
     lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else 0.003 * narrow
-    if settings.optimizer == "adamw" and settings.embed_init and not settings.init_from:
-        lr = min(0.02, 2.1 / (settings.dim * settings.layers))
+    if settings.embed_init and not settings.init_from:  # fitted with benchmarks/sizing.py
+        if settings.optimizer == "adamw":
+            lr = min(0.02, 2.1 / (settings.dim * settings.layers))
+        lr *= min(1.0, 4 / settings.layers)
     return float(f"{lr / 5 if settings.init_from else lr:.2g}")
 
 
