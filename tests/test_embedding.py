@@ -66,3 +66,17 @@ def test_a_model_with_parts_of_its_own_is_left_as_it_was_drawn(name, text, capsy
     _embedding.start_from_text(model, prepare(settings, None).train, 3, 0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert "--embed-init is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "drawn", "counted"),
+    [
+        ("--dim 144 --layers 3", 0.02, 0.02),
+        ("--dim 240 --layers 6", 0.015, 0.01),
+        ("--dim 144 --layers 4 --optimizer adamw", 0.003, 0.0036),
+        ("--dim 240 --layers 6 --optimizer adamw", 0.0018, 0.00097),
+    ],
+)
+def test_only_a_head_start_changes_the_default_rate(flags, drawn, counted):
+    rates = [read_options(words(flags, "--embed-init", n))[0].lr for n in (0, 4.5)]
+    assert rates == [drawn, counted]
