@@ -6,6 +6,8 @@ A cell is an ordinary comparison, so the same command continues it. Without --da
 """
 
 import json
+import re
+import statistics
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -14,6 +16,7 @@ import compare
 from analysis import _across_report
 from analysis._across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
+from analysis.report import _aligned
 from configs.flags import parse
 from data._layout import RESULTS
 from data.messages import UserError
@@ -30,13 +33,14 @@ PLAN = (
 
 @dataclass(frozen=True)
 class Flags:
-    """Train the study's missing cells, and write its table and plot from all that are stored."""
+    """Train the study's missing cells, and write its tables and plot from all that are stored."""
 
     data: tuple[str, ...] = ()
     optimizers: tuple[str, ...] = OPTIMIZERS
     """Train only these cells, so that several processes can share the work."""
     steps: tuple[int, ...] = STEPS
     store: Path = ROOT / "docs" / "study"
+    page: Path = ROOT / "docs" / "ffn-study.md"
 
 
 def train_cell(steps: int, optimizer: str, data: tuple[str, ...], stored: Path) -> None:
@@ -65,6 +69,16 @@ def read_cell(steps: int, optimizer: str, stored: Path) -> Cell:
     return Cell(values, {n: str(v) for n, v in values.items()}, stored.name, Comparison(variants))
 
 
+def losses(across: Across) -> str:
+    rows = {steps: [str(steps)] for steps in STEPS}
+    for cell in across.cells:
+        for variant in cell.comparison.variants:
+            mean = statistics.fmean(variant.losses("val_loss").values())
+            rows[cell.settings["steps"]].append(f"{mean:.3f}")
+    names = [f"{o}, {v.name}" for o in OPTIMIZERS for v in across.cells[0].comparison.variants]
+    return _aligned([["steps", *names], *rows.values()])
+
+
 @command
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
@@ -76,8 +90,12 @@ def main(argv: list[str]) -> None:
     if missing := [path.stem for path in paths.values() if not path.exists()]:
         raise UserError(f"these cells are still to train, with --data: {', '.join(missing)}")
     across = Across([read_cell(*cell, path) for cell, path in paths.items()])
-    print(_across_report.table(across), *(trend.sentence for trend in across.trends), sep="\n\n")
-    print("", *map(_across_report.describe_worth, _across_report.worths(across)), sep="\n")
+    trends = "\n".join(f"- {trend.sentence}" for trend in across.trends if trend.axis == "steps")
+    made = "\n\n".join([_across_report.table(across), trends, losses(across)])
+    between = r"(?s)(?<=<!-- made -->).*(?=<!-- end -->)"
+    page = re.sub(between, lambda _: f"\n\n{made}\n\n", flags.page.read_text("utf-8"))
+    flags.page.write_text(page, "utf-8")
+    print(made, "", *map(_across_report.describe_worth, _across_report.worths(across)), sep="\n")
     _across_report.plot(across, flags.store / "difference.png")
 
 

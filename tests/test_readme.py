@@ -3,11 +3,14 @@
 import importlib
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, TINY, column, finish, prose, start, torchrun, words
+
+from benchmarks import study
 
 README = (ROOT / "README.md").read_text("utf-8")
 COMMANDS = [
@@ -40,6 +43,14 @@ def test_every_command_runs(capsys):
     assert column("runs/swiglu-1", "step") == column("two", "step") == [1, 2, 3, 4]
     assert "95% interval" in capsys.readouterr().out
     assert Path("model.gguf").stat().st_size
+
+
+def test_the_studys_page_has_the_tables_of_its_stored_results():
+    shutil.copytree(ROOT / "docs" / "study", "study", ignore=shutil.ignore_patterns("*.png"))
+    Path("page.md").write_text("<!-- made -->stale<!-- end -->")
+    study.main(["--store", "study", "--page", "page.md"])
+    assert Path("page.md").read_text() in (ROOT / "docs" / "ffn-study.md").read_text("utf-8")
+    assert Path("study/difference.png").stat().st_size
 
 
 @pytest.mark.parametrize(
