@@ -18,6 +18,7 @@ from analysis._across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
 from analysis.report import _aligned
 from configs.flags import parse
+from configs.settings import flag
 from data._layout import RESULTS
 from data.messages import UserError
 from runtime.command import ROOT, command
@@ -46,7 +47,7 @@ class Flags:
 def train_cell(steps: int, optimizer: str, data: tuple[str, ...], stored: Path) -> None:
     out = Path("runs", "study", stored.stem)
     values = SHAPE | BATCH | {"steps": steps, "optimizer": optimizer, "out": out}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    flags = [f"{flag(name)}={value}" for name, value in values.items()]
     compare.main([*PLAN.split(), *flags, "--data", *data])
     stored.parent.mkdir(parents=True, exist_ok=True)
     stored.write_text((out / RESULTS).read_text().replace(f"{Path.cwd()}/", ""))

@@ -44,10 +44,17 @@ def test_its_config_repeats_it():
     assert column("again", "train_loss") == pytest.approx(column("run", "train_loss"), rel=1e-3)
 
 
-def test_a_half_done_comparison_goes_on_under_the_same_plan(capsys):
-    expected, path = json.loads(Path("compared.json").read_text()), Path("comparison/plan.json")
+@pytest.fixture
+def plan(stored):
+    """The stored comparison's plan, with its text in this folder."""
+    path = Path("comparison/plan.json")
     plan = path.read_text().replace('"prose.txt"', json.dumps(str(Path("prose.txt").absolute())))
     path.write_text(plan)
+    return plan
+
+
+def test_a_half_done_comparison_goes_on_under_the_same_plan(plan, capsys):
+    expected, path = json.loads(Path("compared.json").read_text()), Path("comparison/plan.json")
     compare.main(expected["flags"])
     assert path.read_text() == plan  # whose digest names a comparison that has no --out
     assert "swiglu-seed0:" not in capsys.readouterr().err
@@ -56,13 +63,8 @@ def test_a_half_done_comparison_goes_on_under_the_same_plan(capsys):
         assert variant["val_loss"] == pytest.approx(losses, rel=1e-4)
 
 
-def test_a_half_done_comparison_is_found_without_out(capsys):
-    flags, path = (
-        json.loads(Path("compared.json").read_text())["flags"],
-        Path("comparison/plan.json"),
-    )
-    plan = path.read_text().replace('"prose.txt"', json.dumps(str(Path("prose.txt").absolute())))
-    path.write_text(plan)
+def test_a_half_done_comparison_is_found_without_out(plan, capsys):
+    flags = json.loads(Path("compared.json").read_text())["flags"]
     digest = hashlib.sha256(json.dumps(json.loads(plan)).encode()).hexdigest()[:6]
     shutil.move("comparison", f"runs/compare-{digest}")
     place = flags.index("--out")
