@@ -10,7 +10,7 @@ train: .venv/installed
 	$(VENV_PYTHON) train.py $(ARGS)
 
 test: .venv/installed-dev
-	$(VENV_PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
+	$(VENV_PYTHON) -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: .venv/installed-dev
 	$(VENV_PYTHON) -m ruff check .

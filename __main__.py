@@ -21,7 +21,6 @@ def main() -> None:
         sys.exit(verb not in ("-h", "--help"))
     sys.path.insert(0, str(Path(__file__).parent))
     sys.argv = [f"nanoglu {verb}", *arguments]
-    importlib.import_module("runtime._start").start_quickly(f"{verb}.py")
     importlib.import_module(verb).main()
 
 

@@ -1,10 +1,5 @@
 """Score a model on its run's held-out text, or on any other."""
 
-if __name__ == "__main__":  # before the slow imports
-    from runtime._start import start_quickly
-
-    start_quickly(__file__)
-
 import json
 import math
 from dataclasses import dataclass, field, replace
@@ -13,17 +8,18 @@ from typing import Annotated
 import torch
 import tyro
 
+from analysis import summary
 from configs.flags import parse
 from configs.settings import Settings, one_of
-from data._layout import BEST, CONFIG, LAST
 from data.corpus import prepare
+from data.layout import BEST, CONFIG, LAST
 from data.messages import UserError, note, progress
 from runtime import hardware
 from runtime.command import command
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.record import _has_old_reader, check_same_text, read_record
-from runtime.training import evaluation, summary
-from runtime.training.options import read_run_settings
+from runtime.store.options import read_run_settings
+from runtime.store.record import check_same_text, has_old_reader, read_record
+from runtime.training import evaluation
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,8 @@ class Flags:
     """auto is the run's precision for its own held-out text, and otherwise fp32."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON in place of a table."""
+    fast: bool = field(default=True, kw_only=True)
+    """--no-fast leaves attention to torch's own choice of kernel."""
 
 
 def evaluate(flags: Flags) -> dict[str, float]:
@@ -90,7 +88,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
         tokens = corpus.train
     else:
         record = read_record(folder.parent)
-        corpus = prepare(settings, opened.tokenizer, old_reader=_has_old_reader(record))
+        corpus = prepare(settings, opened.tokenizer, old_reader=has_old_reader(record))
         check_same_text(record, corpus, settings)
         tokens = corpus.val
     hardware.tune_process(device)
@@ -99,7 +97,9 @@ def evaluate(flags: Flags) -> dict[str, float]:
         progress("scoring", tokens.scored, "token", unit_scale=True) as bar,
         torch.autocast(device, hardware.DTYPES[precision], enabled=precision != "fp32"),
     ):
-        nats = evaluation.total_loss(model, tokens, settings.context, on_batch=bar.update)
+        nats = evaluation.total_loss(
+            model, tokens, settings.context, on_batch=bar.update, fast=flags.fast
+        )
     scores = evaluation.scores(nats, tokens)
     return {
         "val_loss": scores["val_loss"],

@@ -1,10 +1,5 @@
 """Write a model as GGUF, for llama.cpp."""
 
-if __name__ == "__main__":  # before the slow imports
-    from runtime._start import start_quickly
-
-    start_quickly(__file__)
-
 import json
 import re
 from dataclasses import dataclass
@@ -15,9 +10,9 @@ import tyro
 from torch import Tensor
 
 from configs.flags import parse
-from data._chat import ends_of, template_of
+from data.chat.template import ends_of, template_of
 from data.files import replacing
-from data.messages import UserError, _printable, note
+from data.messages import UserError, note, printable
 from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
 from model import FFNS, ModelConfig
 from runtime.command import command
@@ -111,7 +106,7 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
         note(f"GGUF has room for three end tokens, so it lacks those with the ids {others[2:]}")
     if template := template_of(tokenizer):
         writer.add_chat_template(template)
-    begins = tokenizer._begins and not template  # a template writes its own
+    begins = tokenizer.uses_bos and not template  # a template writes its own
     writer.add_add_bos_token(begins or tokenizer.encode("") == [tokenizer.bos])
 
 
@@ -189,7 +184,7 @@ def main(argv: list[str]) -> None:
         writer.write_tensors_to_file()
         writer.close()
     size = flags.out.stat().st_size / 1e6
-    print(f"{_printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
+    print(f"{printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
 
 
 if __name__ == "__main__":

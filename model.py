@@ -3,6 +3,8 @@
 This file is the model's one definition. Every command trains, counts, saves and runs whatever
 stands here (docs/changing-the-model.md). It needs only torch, so it can be copied out alone.
 
+Read it from the top down to `Llama.generate`. What follows that is plumbing, and can be skipped.
+
 Shapes: B = batch, T = new positions, S = all positions so far, D = dim, H = head_dim,
 W = the FFN's width and V = vocab_size.
 """
@@ -84,12 +86,7 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        try:
-            with torch.device("meta"):  # shapes without memory, so any size can be counted
-                model = Llama(self, seed=None)
-        except RuntimeError:  # a constructor needs real values
-            model = Llama(self, seed=None)
-        return sum(p.numel() for p in model.parameters())
+        return _count_parameters(self)
 
     @property
     def flops_per_token(self) -> int:
@@ -99,18 +96,27 @@ class ModelConfig:
 
 
 class Linear(nn.Module):
-    """nn.Linear without a bias. Several outputs, as in Linear(D, a=3, b=5), share one matmul.
+    """nn.Linear without a bias, whose outputs have names.
 
-    Its weight holds nothing useful until `Llama.initialize` draws it.
+    Linear(D, a=3, b=5) computes two projections in one matmul, which is faster than two. The names
+    let the Muon optimizer and checkpoints go on treating them as separate matrices.
     """
 
     def __init__(self, inputs: int, **outputs: int):
         super().__init__()
-        self.parts = outputs  # Muon treats each part as a matrix of its own
-        self.weight = nn.Parameter(torch.empty(sum(outputs.values()), inputs))
+        self.parts = outputs
+        # It starts as nn.Linear does. Inside a Llama, `Llama.initialize` then sets it by its name.
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(
+            torch.empty(sum(outputs.values()), inputs).uniform_(-bound, bound)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight)  # x @ weight.T
+
+    def extra_repr(self) -> str:
+        outputs = ", ".join(f"{name}={size}" for name, size in self.parts.items())
+        return f"{self.weight.shape[1]}, {outputs}"
 
 
 class RMSNorm(nn.Module):
@@ -127,6 +133,9 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)  # x / sqrt(mean(x²) + eps) * w
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
 
 
 def rope_table(config: ModelConfig) -> Tensor:
@@ -212,10 +221,7 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
         activation, self.gated, _ = FFNS[config.ffn]
-        if isinstance(activation, type):  # a module's class, which may ask for the config
-            asks = "config" in inspect.signature(activation).parameters
-            activation = activation(config) if asks else activation()
-        self.activation: Callable[[Tensor], Tensor] = copy.deepcopy(activation)
+        self.activation = _make_activation(activation, config)
         names = ["gate_proj", "up_proj"] if self.gated else ["up_proj"]
         self.gate_up_proj = Linear(config.dim, **dict.fromkeys(names, config.width))
         self.down_proj = Linear(config.width, down_proj=config.dim)
@@ -252,7 +258,7 @@ class Llama(nn.Module):
     rope: Tensor
 
     def __init__(self, config: ModelConfig, seed: int | None = 0):
-        """With `seed=None` the matrices are left unset, for a checkpoint to fill."""
+        """`seed=None` skips `initialize`, for a model that a checkpoint is about to fill."""
         super().__init__()
         self.config = config
         # (V, D), a row for each token. It is a Linear so that it can also be the output layer.
@@ -277,75 +283,107 @@ class Llama(nn.Module):
         targets: Tensor | None = None,
         cache: KVCache | None = None,
         last_only: bool = False,
+        fused_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
         """The logits (B, T, V) for tokens (B, T) or, given the tokens that follow, the loss."""
         start = cache.length if cache else 0
         end = start + tokens.shape[1]
+        if end > self.config.context:
+            raise ValueError(f"{end} tokens do not fit the context of {self.config.context}")
         cos, sin = self.rope[:, start:end]  # (T, 1, H) each
         x = F.embedding(tokens, self.embed_tokens.weight)  # each token's row: (B, T, D)
         for i, layer in enumerate(self.layers):
             x = layer(x, cos, sin, cache.layers[i][:, :, :, :end] if cache else None)
         if cache:
             cache.length = end
-        logits = self.head(self.norm(x[:, -1:] if last_only else x))
+        x = self.norm(x[:, -1:] if last_only else x)
+        # A fast path for the lines below. train.py passes it only while this method is unedited.
+        if fused_loss and targets is not None:
+            return fused_loss(x, self.head.weight, targets)
+        logits = self.head(x)
         if targets is None:
             return logits
         # The mean of -log p(target), in nats and in fp32. A target of -100 is left out.
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
+    def initialize(self, seed: int) -> None:
+        """Set every `Linear`. Other parameters keep what their constructors gave them.
+
+        Each follows from the seed and its own name, so models with different FFNs share all their
+        other weights. That takes noise out of a comparison between them.
+        """
+        for name, module in self.named_modules():
+            if not isinstance(module, Linear):
+                continue
+            weight = module.weight.detach()
+            if name.endswith((".o_proj", ".down_proj")):
+                weight.zero_()  # Every block starts as the identity.
+                continue
+            # 1 / sqrt(inputs) keeps outputs as large as inputs. Small embeddings make the first
+            # prediction uniform, so the first loss is about log(V).
+            std = 0.02 if name in ("embed_tokens", "lm_head") else weight.shape[1] ** -0.5
+            weight.copy_(std * torch.randn(weight.shape, generator=_generator_for(name, seed)))
+
     @torch.no_grad()
     def generate(self, tokens: Tensor, max_new_tokens: int, temperature: float = 1.0) -> Tensor:
-        """Extend tokens (B, T), one draw at a time. sample.py adds the cache, top-k and top-p."""
+        """Extend tokens (B, T), one token at a time. sample.py adds the cache, top-k and top-p."""
         for _ in range(max_new_tokens):
             logits = self(tokens[:, -self.config.context :])[:, -1]  # (B, V)
-            chances = (logits / max(temperature, 1e-6)).softmax(-1)  # colder is more predictable
-            tokens = torch.cat([tokens, torch.multinomial(chances, 1)], 1)
+            probabilities = (logits / max(temperature, 1e-6)).softmax(-1)
+            tokens = torch.cat([tokens, torch.multinomial(probabilities, 1)], 1)
         return tokens
-
-    def initialize(self, seed: int) -> None:
-        """Draw every `Linear`. Other parameters keep what their constructors gave them."""
-        for name, module in self.named_modules():
-            if isinstance(module, Linear):
-                _draw(module.weight, f"{name}.weight", seed)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """What a checkpoint holds: views of each parameter and buffer, named as in transformers."""
-        state = self.state_dict()
-        for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
-            views = {name: tensor.detach()} if name in state else {}
-            # transformers has no stacked weights: qkv_proj is stored as q_proj, k_proj and v_proj.
-            if name.endswith((".qkv_proj.weight", ".gate_up_proj.weight")):
-                parent, stacked, _ = name.rsplit(".", 2)
-                parts = getattr(self.get_submodule(f"{parent}.{stacked}"), "parts", {})
-                names = [f"{parent}.{part}.weight" for part in parts]
-                if names and not state.keys() & names:
-                    views = dict(zip(names, views[name].split([*parts.values()]), strict=True))
-            for key, view in views.items():
-                yield key if key.startswith("lm_head.") else f"model.{key}", view
+        return _named_as_in_transformers(self)
 
 
-@torch.no_grad()
-def _draw(weight: Tensor, name: str, seed: int) -> None:
-    """Fill a weight from (seed, its name), so that models with other FFNs share all the rest.
+# The model ends here. The rest is plumbing.
 
-    A plain FFN even starts with a gated one's gate, which makes their difference less noisy.
-    """
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    generator = torch.Generator().manual_seed(int.from_bytes(digest[:4]))
-    if name.endswith((".o_proj.weight", ".down_proj.weight")):
-        weight.zero_()  # every block starts as the identity
-    else:
-        # 1 / sqrt(inputs) keeps outputs as large as inputs. Small embeddings make the first guess
-        # uniform, so the first loss is about log(V).
-        small = weight.ndim < 2 or name.startswith(("embed_tokens.", "lm_head."))
-        std = 0.02 if small else weight.shape[1] ** -0.5
-        weight.copy_(std * torch.randn(weight.shape, generator=generator))
+
+def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor], Tensor]:
+    """A function is used as it is. Of a module or its class, each layer gets its own."""
+    if not isinstance(activation, type):
+        return copy.deepcopy(activation)
+    takes_config = "config" in inspect.signature(activation).parameters
+    return activation(config) if takes_config else activation()
+
+
+def _generator_for(name: str, seed: int) -> torch.Generator:
+    digest = hashlib.sha256(f"{seed} {name}.weight".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:4]))
+
+
+def _count_parameters(config: ModelConfig) -> int:
+    try:
+        with torch.device("meta"):  # Shapes without memory, so that any size can be counted.
+            model = Llama(config, seed=None)
+    except RuntimeError:  # An edited constructor needs real values.
+        model = Llama(config, seed=None)
+    return sum(p.numel() for p in model.parameters())
+
+
+def _named_as_in_transformers(model: Llama) -> Iterator[tuple[str, Tensor]]:
+    saved = model.state_dict().keys()
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name not in saved:  # such as the RoPE table
+            continue
+        views = {name: tensor.detach()}
+        # transformers has no stacked weights: qkv_proj is stored as q_proj, k_proj and v_proj.
+        if name.endswith((".qkv_proj.weight", ".gate_up_proj.weight")):
+            parent, stacked, _ = name.rsplit(".", 2)
+            parts = getattr(model.get_submodule(f"{parent}.{stacked}"), "parts", {})
+            names = [f"{parent}.{part}.weight" for part in parts]
+            if names and saved.isdisjoint(names):
+                views = dict(zip(names, views[name].split([*parts.values()]), strict=True))
+        for key, view in views.items():
+            yield key if key.startswith("lm_head.") else f"model.{key}", view
 
 
 def __getattr__(name: str) -> Any:
-    """No part of the model: it keeps two imports working for programs that rely on them."""
+    """Two names that older programs import from this file. Only they need the rest of nanoglu."""
     if name not in ("OutputLoss", "attend_by_matmuls"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from runtime.fast import _kernels
+    from legacy import old_names
 
-    return getattr(_kernels, name)
+    return old_names(__name__)(name)

@@ -1,26 +1,154 @@
-"""Generate text from a checkpoint."""
+"""Generate text from a checkpoint.
 
-if __name__ == "__main__":  # before the slow imports
-    from runtime._start import start_quickly
+`generate_tokens` is the loop, and `sample_token` picks each token. The rest turns text into tokens
+and back, and reads the flags.
+"""
 
-    start_quickly(__file__)
-
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import tyro
+from torch import Tensor
 
 from configs.flags import parse
 from configs.settings import one_of
-from data._chat import template_of
-from data._layout import BEST, LAST, LOG
-from data._reading import unescape
-from data.messages import UserError, note
-from runtime import _dialogue, hardware
+from data.chat.conversations import Message
+from data.chat.template import template_of
+from data.layout import BEST, LAST, LOG
+from data.messages import UserError, note, typed_lines
+from data.readers.reading import unescape
+from data.tokenizer import Tokenizer
+from model import KVCache, Llama
+from runtime import hardware, probes, prompts
 from runtime.command import command
-from runtime.generation import Sampling, print_samples
+from runtime.fast.decoding import one_token_step
+from runtime.generation import Continuation, Sampling
+from runtime.prompts import Prompt
 from runtime.store.checkpoint import Checkpoint
+
+
+def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> Tensor:
+    """One token for each row of logits: (B, V) to (B, 1)."""
+    if how.temperature < 1e-6:  # greedy
+        return logits.argmax(-1, keepdim=True)
+    # A temperature below 1 makes the likely tokens likelier, and one above 1 evens them out.
+    logits, ids = logits / how.temperature, None
+    if how.top_k or how.top_p < 1:  # Top-k keeps the k likeliest. It also sorts them for top-p.
+        logits, ids = logits.topk(min(how.top_k or logits.shape[-1], logits.shape[-1]))
+    probabilities = logits.softmax(-1)
+    if how.top_p < 1:  # Top-p keeps a token while the likelier ones add up to less than p.
+        probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < how.top_p)
+    # Lay the probabilities end to end, and take the token under a random point. This is
+    # torch.multinomial, but with one random number for each row and not one for each token.
+    ends = probabilities.cumsum(-1)
+    point = (1 - torch.rand(len(ends), 1, generator=generator)) * ends[:, -1:]
+    choice = torch.searchsorted(ends, point).clamp_(max=ends.shape[-1] - 1)
+    return choice if ids is None else ids.gather(-1, choice)
+
+
+@torch.inference_mode()
+def generate_tokens(
+    model: Llama, tokens: Tensor, how: Sampling, generator: torch.Generator
+) -> Iterator[list[int]]:
+    """Extend the prompts (B, T), and yield each step's B new tokens."""
+    device, context = probes.device_of(model), model.config.context
+    capacity = min(context, tokens.shape[1] + how.max_new_tokens)
+    # Each of these two is tried on the model first, and left out if it changes the logits.
+    use_fast_decoder = how.fast and probes.suits_fast_decoder(model)
+    use_cache = use_fast_decoder or probes.suits_cache(model, capacity)
+
+    tokens, cache, fast_step = tokens[:, -context:].to(device), None, None
+    for _ in range(how.max_new_tokens):
+        if tokens.shape[1] > context:  # The context is full, so start again from its later half.
+            tokens, cache = tokens[:, -max(1, context // 2) :], None
+        if not use_cache:
+            logits = model(tokens)[:, -1]
+        elif cache is None:  # Prefill: read all the tokens at once, and keep their keys and values.
+            cache = KVCache(model.config, len(tokens), capacity, device)
+            logits = model(tokens, cache=cache, last_only=True)[:, -1]
+            fast_step = one_token_step(model, cache) if use_fast_decoder else None
+        else:  # Decode: read the newest token alone. It attends to the cache, and is added to it.
+            newest = tokens[:, -1:]
+            logits = fast_step(newest) if fast_step else model(newest, cache=cache)[:, -1]
+        new = sample_token(logits.cpu(), how, generator)
+        tokens = torch.cat([tokens, new.to(device)], 1)
+        yield new.flatten().tolist()
+
+
+def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
+    """Continue `how.prompt`, and yield (a sample's number, more of its text)."""
+    ids, generator = prompts.encode(tokenizer, how.prompt), how.generator()
+    starts = [Prompt(ids)] * how.num_samples
+    # Token healing: "the lad" may end inside the token " ladder". So each sample first picks one
+    # of the token sequences that spell the prompt's end, and maybe more, by their probability.
+    if how.prompt and how.max_new_tokens and (healing := prompts.heal(model, tokenizer, ids)):
+        candidates, logits = healing
+        choices = sample_token(logits.expand(how.num_samples, -1), how, generator)
+        starts = [candidates[choice] for choice in choices.flatten().tolist()]
+    return continue_prompts(model, tokenizer, starts, how, generator)
+
+
+def continue_prompts(
+    model: Llama,
+    tokenizer: Tokenizer,
+    starts: list[Prompt],
+    how: Sampling,
+    generator: torch.Generator,
+) -> Iterator[tuple[int, str]]:
+    """Generate until each sample has met a stop string, an end token or `max_new_tokens`."""
+    texts = [Continuation(tokenizer, start, how) for start in starts]
+    for length in dict.fromkeys(len(start.ids) for start in starts):  # Equal lengths are one batch.
+        batch = [n for n, start in enumerate(starts) if len(start.ids) == length]
+        yield from ((n, texts[n].add(starts[n].ids[-1])) for n in batch if starts[n].healed)
+        steps = generate_tokens(model, torch.tensor([starts[n].ids for n in batch]), how, generator)
+        while not all(texts[n].ended for n in batch):
+            for n, token in zip(batch, next(steps), strict=True):
+                if not texts[n].ended:
+                    yield n, texts[n].add(token)
+
+
+def continue_ids(
+    model: Llama, tokenizer: Tokenizer, ids: list[int], how: Sampling
+) -> Iterator[str]:
+    """One sample that goes on from exactly these tokens, piece by piece."""
+    how = replace(how, prompt="")
+    return (t for _, t in continue_prompts(model, tokenizer, [Prompt(ids)], how, how.generator()))
+
+
+def print_samples(model: Llama, tokenizer: Tokenizer, how: Sampling) -> None:
+    """The first sample appears as it is generated, the others after it."""
+    texts = [how.prompt] * how.num_samples
+    pieces = stream(model, tokenizer, how)
+    first = list(islice(pieces, 1))  # So that a note about the model comes before the text.
+    print(how.prompt, end="", flush=True)
+    for sample, text in chain(first, pieces):
+        texts[sample] += text
+        if sample == 0:
+            print(text, end="", flush=True)
+    print("", *texts[1:], sep="\n" + "-" * 40 + "\n", flush=True)
+
+
+def answer(
+    model: Llama, tokenizer: Tokenizer, messages: list[Message], how: Sampling
+) -> Iterator[str]:
+    ids = prompts.encode_chat(tokenizer, messages, model.config.context, how.max_new_tokens)
+    return continue_ids(model, tokenizer, ids, how)
+
+
+def chat(model: Llama, tokenizer: Tokenizer, how: Sampling, system: str | None) -> None:
+    messages = [{"role": "system", "content": system}] if system else []
+    for line in filter(str.strip, typed_lines(how.prompt.encode(errors="replace").decode())):
+        messages.append({"role": "user", "content": line})
+        said = ""
+        for piece in answer(model, tokenizer, messages, how):
+            print(piece, end="", flush=True)
+            said += piece
+        print(flush=True)
+        messages.append({"role": "assistant", "content": said})
 
 
 @dataclass(frozen=True)
@@ -56,7 +184,6 @@ def main(argv: list[str]) -> None:
     flags.sampling.check()
     device = hardware.choose_device(flags.device)
     checkpoint = Checkpoint.open(flags.model or newest_run())
-    config = checkpoint.config
     how = replace(flags.sampling, stop=tuple(map(unescape, flags.sampling.stop)))
     if flags.chat and not template_of(checkpoint.tokenizer):
         raise UserError(
@@ -66,18 +193,13 @@ def main(argv: list[str]) -> None:
         raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
     if flags.system and not flags.chat:
         raise UserError("--system needs --chat")
-    positions = min(
-        config.context, len(how.prompt.encode(errors="replace")) + how.max_new_tokens + 1
-    )
-    cache_size = 8 * config.layers * config.kv_heads * config.head_dim * positions
-    hardware.check_fit(
-        how.num_samples * (cache_size + 16 * config.vocab_size), device, "lower --num-samples"
-    )
+    most_tokens = len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens
+    hardware.check_sampling_fits(checkpoint.config, how.num_samples, most_tokens, device)
     model, tokenizer = checkpoint.load(device), checkpoint.tokenizer
     if flags.chat:
-        _dialogue.chat(model, tokenizer, how, flags.system)
+        chat(model, tokenizer, how, flags.system)
     elif flags.interactive:
-        for prompt in _dialogue.typed_lines(how.prompt):
+        for prompt in typed_lines(how.prompt):
             print_samples(model, tokenizer, replace(how, prompt=prompt))
     else:
         print_samples(model, tokenizer, how)

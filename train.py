@@ -1,37 +1,42 @@
-"""Train a model. `train` tells the whole story, `Trainer.fit` is its loop and `Trainer.step` one
-update. docs/how-it-works.md walks through them."""
+"""Train a model. `train` builds the parts, `Trainer.fit` is the loop and `Trainer.step` one update.
 
-if __name__ == "__main__":  # before the slow imports
-    from runtime._start import start_quickly
-
-    start_quickly(__file__)
+docs/how-it-works.md walks through them.
+"""
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+import sample
+from analysis import summary
+from analysis.endings import Stopped, explained
+from analysis.metrics import Metrics
 from configs.settings import Settings
-from data.messages import UserError, note, progress
+from data.corpus import prepare
+from data.messages import UserError, note, printable, progress
+from data.packing import Packed
 from model import Llama
-from runtime import _dialogue, hardware
-from runtime._sharing import sharing_cores
+from runtime import hardware
 from runtime.command import command, command_line, short
-from runtime.fast import _shortcuts
+from runtime.fast.attention import attention_kernel
+from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
+from runtime.fast.threads import sharing_cores
 from runtime.generation import Sampling
 from runtime.job import Job
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.metrics import Metrics
+from runtime.store.options import pretrained_tokenizer, read_options
 from runtime.store.run import Run, prepare_start
-from runtime.training import evaluation, summary
-from runtime.training._endings import Stopped, explained
+from runtime.training import evaluation
+from runtime.training.embedding import start_from_text
 from runtime.training.optimizer import Optimizer, schedule
-from runtime.training.options import read_options
 
-OnStep = Callable[[int, dict[str, float]], object]  # told each step, and anything it logged
+OnStep = Callable[[int, dict[str, float]], object]  # It is told each step, and anything logged.
 
 
 def train(
@@ -42,122 +47,164 @@ def train(
 ) -> Run:
     """Train with settings from `read_options` or `resolve`. `on_step` replaces the display."""
     hardware.tune_process(settings.device)
-    job = Job(settings.device, settings.precision)  # this process, and any others of its launch
+    job = Job(settings.device, settings.precision)  # This process, and any others of its launch.
     with ExitStack() as stack:
-        # 1. The text. The run claims a folder, trains a tokenizer and turns the text into ids.
+        # The run's folder. `run.start` is the checkpoint to resume or fine-tune, if there is one.
         run = Run(settings, resume, job, stack)
-        stack.enter_context(explained(run, quietly=bool(on_step)))
-        # 2. The model: the one that is resumed or fine-tuned, or else Llama(config, seed), with
-        # a head start from counting the text.
-        run.model = run.restore(model_class) or run._new_model(model_class)
-        # 3. The optimizer.
-        trainer = Trainer(run)
-        # 4. The loop, and 5. its checkpoints. Ctrl-C waits for the step's end, and saves.
-        with job.deferring_signals(), sharing_cores(settings.device):
-            trainer.fit(on_step or display(trainer, stack))
+
+        # 1. The text, as token ids. Unless a tokenizer is given, `prepare` trains one on it.
+        with job.together():  # If one process fails in this block, all of them stop.
+            tokenizer = run.start.tokenizer if run.start else pretrained_tokenizer(settings)
+            corpus = prepare(settings, tokenizer, old_reader=run.old_reader)
+            run.check_text(corpus)
+
+        # 2. The model.
+        model = run.restore(model_class)
+        if model is None:
+            config = replace(settings.model_config(), vocab_size=corpus.tokenizer.size)
+            torch.manual_seed(settings.seed % 2**64)
+            model = model_class(config, settings.seed)
+            if settings.embed_init:  # Tokens that have like neighbours start with like embeddings.
+                start_from_text(model, corpus.train, settings.embed_init, settings.seed)
+        model.to(job.device)
+
+        # 3. The optimizer: Muon for the blocks' matrices, and AdamW for the rest.
+        optimizer = Optimizer(model, settings)
+        run.begin(optimizer, model, corpus)  # A resumed run gets its optimizer's state back.
+
+        # 4. The loop. Ctrl-C waits for the end of the step, and saves.
+        with explained(run, quietly=bool(on_step)):
+            trainer = Trainer(run)
+            with job.deferring_signals(), sharing_cores(settings.device, settings.fast):
+                trainer.fit(on_step or display(trainer, stack))
     return run
 
 
 class Trainer:
     def __init__(self, run: Run):
-        self.run, self.settings, self.job = run, run.settings, run.job
-        self.accelerator, compiled = run.job.accelerator, run.settings.compile == "on"
-        # Muon for the blocks' matrices and AdamW for the rest, found by looking at the model.
-        self.optimizer = Optimizer(run.model.to(run.job.device), run.settings)
-        run.begin(self.optimizer)  # a resumed run gets its momentum back
-        # The same forward pass, with quicker kernels for its attention and its loss.
-        self.shortcuts = _shortcuts.for_training(run.model, self.settings.precision, compiled)
-        # accelerate wraps both, to add autocast, fp16 loss scaling and, for several processes, DDP.
+        self.run, self.optimizer, self.job = run, run.optimizer, run.job
+        self.settings, self.accelerator = run.settings, run.job.accelerator
+        settings = run.settings
+
+        # Two fast paths, which give the same numbers sooner. --no-fast turns both off.
+        self.attention = attention_kernel(
+            settings.device, settings.precision == "bf16", settings.fast
+        )
+        fuse_loss = settings.fast and can_fuse_loss(run.model)
+
+        # accelerate wraps the model for mixed precision and, with several processes, in DDP. It
+        # wraps the optimizer for fp16's loss scaling.
+        self.job.expect_unused_parameters(run.record["code"] != "stock")
         self.model = self.accelerator.prepare_model(run.model)
         self.scaled_optimizer = self.accelerator.prepare_optimizer(
             self.optimizer, device_placement=False
         )
+
+        # forward(inputs, targets) gives the loss, and forward(inputs) the logits.
         self.forward = self.model
-        if compiled:  # evaluation calls run.model, which stays eager
-            torch.compiler.reset()  # earlier runs in this process must not use up its cache
+        if settings.compile == "on":
+            torch.compiler.reset()  # Earlier runs in this process must not use up its cache.
             self.forward = torch.compile(self.model, dynamic=False)
+        elif fuse_loss:
+            self.forward = partial(self.model, fused_loss=fused_cross_entropy)
 
     def fit(self, on_step: OnStep) -> None:
-        run, settings, job = self.run, self.settings, self.job
+        settings, metrics = self.settings, Metrics(self.run)
         assert settings.lr is not None
-        metrics = Metrics(run)
-        for step in range(run.step + 1, settings.steps + 1):
-            lr = settings.lr * schedule(step, settings)  # up, level, then down
-            loss, norm = self.step(step, lr)
-
-            final, stopping = step == settings.steps, job.should_stop()
-            evaluating = final or step % settings.eval_every == 0
-            logging = evaluating or step % settings.log_every == 0
-            saving = final or stopping or step % settings.save_every == 0
-            scores, line = {}, {}
-            if logging or saving:  # reading the loss waits for the device, so other steps do not
-                train_loss = job.sum(loss.item()) / job.size
-                self.check_finite(train_loss, step)
-            with metrics.paused():  # the logged speed is that of training alone
-                scores = self.evaluate() if evaluating else {}
-                if evaluating or saving:  # this very update may have ruined the weights
-                    self.check_finite(scores["val_loss"] if scores else self.probe(), step)
-            if logging and run.writes:
-                line = metrics.log(
-                    step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores
-                )
-            with metrics.paused():  # a large model is written while the next steps run
-                if evaluating:  # best/, to sample from
-                    run.save_if_best(step, scores, wait=final)
-                if settings.keep_every and step % settings.keep_every == 0:
-                    run.keep(step)
-                if saving:  # last/, to resume from
-                    run.save_last(step, self.optimizer, metrics.elapsed, wait=final or stopping)
-            on_step(step, line)
+        for step in range(self.run.step + 1, settings.steps + 1):
+            lr = settings.lr * schedule(step, settings)  # It warms up, stays level, and decays.
+            loss, grad_norm = self.step(step, lr)
+            stopping = self.job.should_stop()  # after Ctrl-C
+            on_step(step, self.after_step(step, lr, loss, grad_norm, metrics, stopping))
             if stopping:
                 break
-        metrics.draw()
-        if job.should_stop():
+        metrics.plot()
+        if self.job.should_stop():
             raise Stopped
 
     def step(self, step: int, lr: float) -> tuple[Tensor, Tensor]:
         """Update the weights. The loss and gradient norm stay on the device, so nothing waits."""
-        settings, job, size = self.settings, self.job, self.run.micro_batch
-        # A step's batch depends on (seed, step) alone. Processes and micro-batches only divide it.
-        share = settings.batch_size // job.size
-        first = (step - 1) * settings.batch_size + job.rank * share
-        starts, text = range(first, first + share, size), self.run.corpus.train
-        # The loss is a mean over the whole batch's targets. In a conversation only answers count.
-        whole = range((step - 1) * settings.batch_size, step * settings.batch_size)
-        our_targets = text.count_targets(settings.seed, whole, settings.context) / job.size
-        total = torch.zeros((), device=job.device)
-        for start in starts:
-            rows = settings.seed, range(start, start + size), settings.context
-            inputs, targets = job.to_device(text.examples(*rows))  # (size, context) each
-            # Dropout follows from the seed too, which leaves no random state to save.
-            torch.manual_seed(random.Random(f"dropout {settings.seed} {start}").getrandbits(32))
-            with nullcontext() if start == starts[-1] else self.accelerator.no_sync(self.model):
-                with self.shortcuts:
+        total = torch.zeros((), device=self.job.device)
+        for inputs, targets, share, is_last in self.micro_batches(step):
+            # The gradients add up. Only the last backward pass averages them over the processes.
+            with nullcontext() if is_last else self.accelerator.no_sync(self.model):
+                with self.attention:
                     loss = self.forward(inputs, targets)
-                loss = loss / (our_targets / text.count_targets(*rows))
-                self.accelerator.backward(loss)  # the last one averages over the processes
-            total += loss.detach()
-        norm = self.accelerator.clip_grad_norm_(self.model.parameters(), settings.clip or math.inf)
+                self.accelerator.backward(loss * share)
+            total += loss.detach() * share
+        max_norm = self.settings.clip or math.inf
+        grad_norm = self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
         self.optimizer.set_lr(lr)
-        self.scaled_optimizer.step()  # self.optimizer.step(), unless fp16 overflowed
+        self.scaled_optimizer.step()  # This is self.optimizer.step(), unless fp16 has overflowed.
         self.optimizer.zero_grad()
-        return total, norm
+        return total, grad_norm
+
+    def micro_batches(self, step: int) -> Iterator[tuple[Tensor, Tensor, float, bool]]:
+        """This process's part of a step's batch, in pieces that fit its memory.
+
+        The seed fixes an endless list of windows of the text, and each step takes the next
+        `batch_size` of them. So the batch is the same after a resume, and on any hardware.
+        """
+        settings, job, text = self.settings, self.job, self.run.corpus.train
+        seed, context, size = settings.seed, settings.context, self.run.micro_batch
+        batch = range((step - 1) * settings.batch_size, step * settings.batch_size)
+        each = len(batch) // job.size
+        ours = batch[job.rank * each : (job.rank + 1) * each]
+        # The loss is a mean over the batch's targets, and in a conversation only answers count.
+        targets_per_process = text.count_targets(seed, batch, context) / job.size
+        for first in ours[::size]:
+            rows = range(first, first + size)
+            # Both are (size, context), and the targets are the inputs moved on by one token.
+            inputs, targets = job.to_device(text.examples(seed, rows, context))
+            share = text.count_targets(seed, rows, context) / targets_per_process
+            # Dropout follows from the seed too, which leaves no random state to save.
+            torch.manual_seed(random.Random(f"dropout {seed} {first}").getrandbits(32))
+            yield inputs, targets, share, rows.stop == ours.stop
+
+    def after_step(
+        self, step: int, lr: float, loss: Tensor, norm: Tensor, metrics: Metrics, stopping: bool
+    ) -> dict[str, float]:
+        """Evaluate, log and save, each when it is due. It returns the figures that were logged."""
+        run, settings = self.run, self.settings
+        final = step == settings.steps
+        evaluating = final or step % settings.eval_every == 0
+        logging = evaluating or step % settings.log_every == 0
+        saving = final or stopping or step % settings.save_every == 0
+        line = {}
+        if logging or saving:  # Reading the loss waits for the device, so other steps do not.
+            train_loss = self.job.sum(loss.item()) / self.job.size
+            self.check_finite(train_loss, step)
+        with metrics.paused():  # The logged speed is that of training alone.
+            scores = self.evaluate() if evaluating else {}
+            if evaluating or saving:  # This very update may have ruined the weights.
+                self.check_finite(scores["val_loss"] if scores else self.probe(), step)
+        if logging and run.writes:
+            line = metrics.log(step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores)
+        with metrics.paused():  # Unless we wait, a large model is written during the next steps.
+            if evaluating:  # best/ is for sampling.
+                run.save_if_best(step, scores, wait=final)
+            if settings.keep_every and step % settings.keep_every == 0:
+                run.keep(step)
+            if saving:  # last/ is for resuming.
+                run.save_last(step, self.optimizer, metrics.elapsed, wait=final or stopping)
+        return line
 
     def evaluate(self) -> dict[str, float]:
         """Score the held-out text, each process taking its share."""
-        val, share = self.run.corpus.val, slice(self.job.rank, None, self.job.size)
         rows = self.run.micro_batch if self.job.device.type == "cuda" else None  # to fill a GPU
-        with self.accelerator.autocast():
-            nats = evaluation.total_loss(
-                self.run.model, val, self.settings.context, share, rows=rows
-            )
-        return evaluation.scores(self.job.sum(nats), val)
+        nats = self._held_out_nats(slice(self.job.rank, None, self.job.size), rows)
+        return evaluation.scores(self.job.sum(nats), self.run.corpus.val)
 
     def probe(self) -> float:
         """The loss on a little held-out text, enough to tell whether the weights still work."""
-        val, context = self.run.corpus.val, self.settings.context
-        with self.accelerator.autocast():
-            return evaluation.total_loss(self.run.model, val, context, slice(1))
+        return self._held_out_nats(slice(1), None)
+
+    def _held_out_nats(self, share: slice, rows: int | None) -> float:
+        run, settings = self.run, self.settings
+        with self.accelerator.autocast():  # run.model is the bare one: no DDP, and not compiled.
+            return evaluation.total_loss(
+                run.model, run.corpus.val, settings.context, share, rows=rows, fast=settings.fast
+            )
 
     def check_finite(self, loss: float, step: int) -> None:
         if not math.isfinite(loss):
@@ -188,25 +235,40 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
     return on_step
 
 
-@command
-def main(argv: list[str]) -> None:
-    settings, resume = read_options(argv)
+def show_sample(run: Run) -> None:
+    """Print what the best checkpoint writes, or its answer to the first held-out question."""
+    best, settings = Checkpoint.open(run.folder), run.settings
+    note(summary.describe_end(run))
+    model, tokenizer = best.load(settings.device), best.tokenizer
+    how = Sampling(max_new_tokens=128, seed=settings.seed, fast=settings.fast)
+    if isinstance(run.corpus.val, Packed):
+        question, _ = run.corpus.val.first_exchange()
+        pieces = [tokenizer.decode(question), *sample.continue_ids(model, tokenizer, question, how)]
+    else:
+        pieces = [text for _, text in sample.stream(model, tokenizer, how)]
+    print(printable("".join(pieces).expandtabs()))
+    chat = ["--chat"] if run.corpus.chats else []
+    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}")
+
+
+def train_or_preview(
+    settings: Settings, resume: bool, model_class: type[Llama] = Llama
+) -> Run | None:
+    """Train, unless --dry-run or --prepare-only asks for less."""
     if settings.dry_run:
         print(summary.describe_dry_run(settings))
-        return
-    if settings.prepare_only:
+    elif settings.prepare_only:
         print(summary.describe_prepared(prepare_start(settings, settings.init_from, 1)[1]))
-        return
-    run = train(settings, resume)
-    if run.writes:
-        best = Checkpoint.open(run.folder)
-        note(summary.describe_end(run))
-        how = Sampling(max_new_tokens=128, seed=settings.seed)
-        print(
-            _dialogue.sample_text(best.load(settings.device), best.tokenizer, run.corpus.val, how)
-        )
-        chat = ["--chat"] if run.corpus.chats else []
-        note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}")
+    else:
+        return train(settings, resume, model_class=model_class)
+    return None
+
+
+@command
+def main(argv: list[str]) -> None:
+    run = train_or_preview(*read_options(argv))
+    if run and run.writes:
+        show_sample(run)
 
 
 if __name__ == "__main__":

@@ -6,23 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from analysis.logs import Line, series
 from analysis.statistics import MAX_SEEDS, Paired, holm
+from configs.settings import NEUTRAL, TRAINING_TEXT
+from legacy import old_names
+from runtime.store.logs import Line, series
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
-MANY_PASSES = 4  # from about here on, small models begin to learn the text by heart
+MANY_EPOCHS = 4  # from about here on, small models begin to learn the text by heart
 EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
-TEXT = {"data", "max_bytes", "text_field", "split_on", "encoding"}  # settings that choose it
-_INERT = {
-    "seed",
-    "val_data",
-    "micro_batch_size",
-    "log_every",
-    "eval_every",
-    "save_every",
-    "keep_every",
-    "log_with",
-}
 
 
 @dataclass
@@ -85,7 +76,7 @@ class Variant:
     def held_out(self) -> set[str]:
         return {run.record["texts"]["held-out"]["digest"] for run in self.runs.values()}
 
-    def _trained_on(self) -> set[str]:
+    def trained_on(self) -> set[str]:
         return {run.record["texts"]["training"]["digest"] for run in self.runs.values()}
 
 
@@ -137,9 +128,13 @@ class Comparison:
         """Why a variant can get no verdict, if it cannot."""
         if len(variant.held_out() | self.baseline.held_out()) > 1:
             return "the held-out texts differ"
-        differing = _differing([variant.first, self.baseline.first]).keys() - _INERT
-        varied = self._text_varied or (bool(differing) and differing <= TEXT)
-        ours, theirs = variant._trained_on(), self.baseline._trained_on()
+        differing = (
+            differing_settings([variant.first, self.baseline.first]).keys()
+            - NEUTRAL
+            - {"seed", "val_data"}
+        )
+        varied = self._text_varied or (bool(differing) and differing <= TRAINING_TEXT)
+        ours, theirs = variant.trained_on(), self.baseline.trained_on()
         if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not varied):
             return "the training texts differ"
         if any(run.diverged for run in self.baseline.runs.values()):
@@ -149,35 +144,38 @@ class Comparison:
         return {0: "no seed in common", 1: "one seed"}.get(len(variant.differences), "")
 
     def differing_settings(self) -> dict[str, list[Any]]:
-        return _differing(self.runs)
+        return differing_settings(self.runs)
 
     def warnings(self) -> list[str]:
         sizes = [variant.first.record["parameters"] for variant in self.variants]
-        passes = max(run.tokens / run.record["train_tokens"] for run in self.runs)
+        epochs = max(run.tokens / run.record["train_tokens"] for run in self.runs)
         stored = (run.record["texts"]["training"] for run in self.runs)
         texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
         other = (
             [f"the runs trained on different texts: {'; '.join(texts)}"] if len(texts) > 1 else []
         )
-        return fairness_warnings(sizes, passes) + other
+        return unfairness(sizes, epochs) + other
 
 
-def _differing(runs: list[Result]) -> dict[str, list[Any]]:
+def differing_settings(runs: list[Result]) -> dict[str, list[Any]]:
     """Every setting that is not the same in all runs, with its values."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {n: list(dict.fromkeys(run.settings.get(n) for run in runs)) for n in names}
     return {name: found for name, found in values.items() if len(found) > 1}
 
 
-def fairness_warnings(parameters: list[int], passes: float) -> list[str]:
+def unfairness(parameters: list[int], epochs: float) -> list[str]:
     warnings = []
     if (spread := max(parameters) / min(parameters) - 1) > 0.01:
         warnings.append(
             f"the variants' parameters differ by {spread:.1%}, so this also compares size"
         )
-    if passes > MANY_PASSES:
+    if epochs > MANY_EPOCHS:
         warnings.append(
-            f"the runs make {passes:.1f} passes over the data, so this compares overfitting; "
+            f"the runs train for {epochs:.1f} epochs, so this compares overfitting; "
             "give more text or fewer --steps"
         )
     return warnings
+
+
+__getattr__ = old_names(__name__)

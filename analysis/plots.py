@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from analysis.logs import Line, series
-from data.messages import _printable
+from data.messages import printable
+from runtime.store.logs import Line, series
 
 if TYPE_CHECKING:  # it loads scipy, which a single run has no use for
     from analysis.comparison import Comparison
@@ -23,19 +23,19 @@ COLOURS = "#332288 #CC6677 #117733 #88CCEE #882255 #44AA99 #999933 #AA4499 #DDCC
 
 def clipped(name: str) -> str:
     """A name on two short lines at most, so that it leaves the plot its room."""
-    lines = textwrap.wrap(_printable(name), 26)
+    lines = textwrap.wrap(printable(name), 26)
     return "\n".join(lines if len(lines) < 3 else [lines[0], f"…{name[-25:]}"])
 
 
 def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
-    axes.set_title(_printable(title), loc="left", parse_math=False)
+    axes.set_title(printable(title), loc="left", parse_math=False)
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
 
-def _save(figure: Figure, path: Path, dpi: int) -> None:
+def save_figure(figure: Figure, path: Path, dpi: int) -> None:
     with warnings.catch_warnings():  # a name in a script that the font lacks shows as boxes
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(path, dpi=dpi, format="png")
@@ -52,7 +52,7 @@ def plot_run(lines: list[Line], name: str, path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
     axes.legend(frameon=False)
-    _save(figure, path, 130)
+    save_figure(figure, path, 130)
 
 
 def plot_comparison(comparison: "Comparison", path: Path) -> None:
@@ -89,4 +89,4 @@ def plot_comparison(comparison: "Comparison", path: Path) -> None:
     gaps.set_yticks(range(len(variants)), [clipped(v.name) for v in variants], parse_math=False)
     gaps.set_ylim(len(variants) - 0.4, -0.6)
     gaps.xaxis.set_major_locator(MaxNLocator(6))
-    _save(figure, path, 180)
+    save_figure(figure, path, 180)

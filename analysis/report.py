@@ -7,12 +7,12 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis._setup import facts, longer_steps
 from analysis.comparison import EARLY, Comparison, Result, Variant
 from analysis.plots import plot_comparison
-from data._layout import PLOT, REPORT, RESULTS
+from analysis.setup import describe_setup, longer_steps, stored_setup
 from data.files import replacing, write_whole
-from data.messages import _printable
+from data.layout import PLOT, REPORT, RESULTS
+from data.messages import printable
 
 
 class Commands(NamedTuple):
@@ -24,7 +24,7 @@ def literal(value: object) -> str:
     """Markdown that shows a user's text as it is."""
     text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return re.sub(
-        r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(" ".join(text.split()))
+        r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(" ".join(text.split()))
     )
 
 
@@ -47,16 +47,16 @@ def table(comparison: Comparison) -> str:
     header = ["variant", "FFN width", "parameters", "tokens/s", "held-out loss", "difference"]
     rows = [[*header, "95% interval", "verdict"]]
     rows += [row(variant, comparison.metric) for variant in comparison.variants]
-    return _aligned(rows)
+    return markdown_table(rows)
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def markdown_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
 
 
-def _closing(runs: list[Result], commands: Commands | None) -> list[str]:
+def closing_paragraphs(runs: list[Result], commands: Commands | None) -> list[str]:
     """Whether it is all early training, and what the runs were."""
     paragraphs = []
     if steps := longer_steps(runs):
@@ -69,7 +69,7 @@ def _closing(runs: list[Result], commands: Commands | None) -> list[str]:
             early += f" To check, compare at about {steps[-1]:,} steps too."
         paragraphs.append(early)
     paragraphs.append(
-        "\n".join(f"- {name}: {literal(value)}" for name, value in facts(runs).items())
+        "\n".join(f"- {name}: {literal(value)}" for name, value in describe_setup(runs).items())
     )
     return paragraphs + ([f"To repeat it:\n\n    {commands.repeat}"] if commands else [])
 
@@ -86,7 +86,7 @@ def text(comparison: Comparison, notes: list[str], commands: Commands | None = N
         f"The runs differ in: {listed or 'no setting'}.",
         *map(literal, notes),
         *(f"Warning: {warning}." for warning in comparison.warnings()),
-        *_closing(comparison.runs, commands),
+        *closing_paragraphs(comparison.runs, commands),
     ]
     return "\n\n".join(paragraphs)
 
@@ -118,7 +118,7 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
         "variants": [entry(variant) for variant in comparison.variants],
         "differing_settings": comparison.differing_settings(),
         "warnings": comparison.warnings(),
-        "setup": facts(comparison.runs),
+        "setup": stored_setup(comparison.runs, None),
     }
 
 

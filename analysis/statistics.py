@@ -37,7 +37,7 @@ class Paired:
         return 2 * float(stdtr(len(self.differences) - 1, -abs(self.mean) / self.error))
 
     def seeds_needed(self, comparisons: int) -> int | None:
-        """Seeds for an 80% chance of a verdict, if the mean and spread so far are the true ones."""
+        """Seeds for a power of 80%, if the mean and spread so far are the true ones."""
         effect = abs(self.mean) / (statistics.stdev(self.differences) or math.inf)
         for seeds in range(len(self.differences) + 1, MAX_SEEDS + 1):
             threshold = stdtrit(seeds - 1, 1 - ALPHA / comparisons / 2)
@@ -47,7 +47,7 @@ class Paired:
 
 
 def holm(p_values: Sequence[float]) -> list[bool]:
-    """Which differences are real, with at most a 5% chance that any of them is not."""
+    """Which differences are real, with at most a 5% probability that any of them is not."""
     real = [False] * len(p_values)
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         if p_values[index] > ALPHA / (len(p_values) - rank):

@@ -164,7 +164,7 @@ def main(argv: list[str]) -> None:
             outputs[part] = run_part(
                 part, flags.device, Path(folder), start + end * patience - time.monotonic()
             )
-    machine = hardware._describe(
+    machine = hardware.describe(
         flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))
     )
     system = f"Python {platform.python_version()}, {platform.platform()}, CUDA {torch.version.cuda}"

@@ -12,10 +12,10 @@ from itertools import product, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from analysis.logs import read_log
 from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
 from runtime.command import ROOT
-from runtime.training.options import read_run_settings
+from runtime.store.logs import read_log
+from runtime.store.options import read_run_settings
 
 SEEDS = range(200, 205)  # none that the preset was tuned on
 

@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 import train
-from analysis.logs import read_log
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.logs import read_log
+from runtime.store.options import read_options
 from runtime.store.run import saved_step
-from runtime.training.options import read_options
 
 FLAGS = (
     "--max-bytes 100000 --val-bytes 1000 --vocab-size 512 --dim 96 --layers 2 --context 32 "
@@ -60,7 +60,7 @@ def main() -> None:
             if process.exitcode != (-9 if killing else 0):
                 sys.exit(f"exit code {process.exitcode}: {run.with_suffix('.log').read_text()}")
             if killing and saved_step(run):
-                in_saves += any(run.rglob("*.partial")) or len([*run.glob("last/resume/*")]) > 1
+                in_saves += any(run.rglob("*.writing")) or len([*run.glob("last/resume/*")]) > 1
                 Checkpoint.open(run).load()
         torch.testing.assert_close(outcome(killed)[1], outcome(unbroken)[1], rtol=0, atol=0)
         if outcome(killed)[0] != outcome(unbroken)[0]:

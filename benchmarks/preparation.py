@@ -13,7 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, peak_megabytes, seconds, table
-from data import corpus, sources, text
+from data import corpus, text
+from data.readers import finding
 
 LAYOUTS = "one file", "one line", "many files"
 
@@ -21,7 +22,7 @@ LAYOUTS = "one file", "one line", "many files"
 def write_text(folder: Path, layout: str, megabytes: int) -> None:
     folder.mkdir()
     left = megabytes * 10**6
-    for number, source in enumerate(cycle(sources.standard_library())):
+    for number, source in enumerate(cycle(finding.standard_library())):
         content = Path(source).read_text("utf-8")[:left]
         with (folder / f"{number if layout == 'many files' else 0}.txt").open("ab") as file:
             left -= file.write(
@@ -40,7 +41,7 @@ def preparing(folder: Path) -> tuple[float, float]:
 def training(folder: Path) -> tuple[float, float]:
     """The time from before importing torch to the end of the first step, and the peak memory."""
     start, ends = time.perf_counter(), []
-    from runtime.training.options import read_options
+    from runtime.store.options import read_options
     from train import train
 
     settings, _ = read_options(["--data", str(folder), "--steps", "20", "--out", f"{folder}-run"])

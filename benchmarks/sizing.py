@@ -17,22 +17,17 @@ from typing import Any
 
 import numpy as np
 
-from analysis.logs import read_log
 from benchmarks.measure import describe_machine, seconds, table
 from configs.flags import parse
-from configs.settings import _count
+from configs.settings import parse_size
 from runtime.command import ROOT, command
+from runtime.store.logs import read_log
+from runtime.store.options import read_run_settings
 from runtime.store.record import read_record
-from runtime.training import _sizing
-from runtime.training.options import read_run_settings
+from runtime.training import sizing
 
 RESULTS = Path(__file__).with_name("sizing.jsonl")
 FITTED_ON = "default"
-# The default shape and recipe of commit 040a7ee, with as many steps as the time allows.
-PLAIN = (
-    "--dim 144 --layers 3 --heads 4 --kv-heads 2 --vocab-size 4096 --context 128 --batch-size 16 "
-    "--momentum 0.9 --embed-init 0"
-)
 Row = dict[str, Any]
 
 
@@ -45,10 +40,8 @@ class Flags:
     data: tuple[str, ...] = ()
     minutes: tuple[float, ...] = ()
     """Check the size that --minutes picks, for each of these."""
-    plain: bool = False
-    """Also train a fixed shape from a random embedding, for each of those times."""
     sizes: tuple[str, ...] = ()
-    """Check the rate that --size picks, for each of these."""
+    """Check the learning rate that --size picks, for each of these."""
     optimizers: tuple[str, ...] = ("muon", "adamw")
     steps: int = 400
     """Of 2,048 tokens, in those checks."""
@@ -101,14 +94,14 @@ def report() -> str:
     cases: dict[tuple[str, str], dict[float, Row]] = defaultdict(dict)
     for row in stored():
         cases[row["text"], row["case"]][row["factor"]] = row
-    lines = [["text", "case", "chosen", "half", "as chosen", "twice", "plain", "took, s"]]
+    lines = [["text", "case", "chosen", "half", "as chosen", "twice", "took, s"]]
     points = []
     for (text, case), rows in cases.items():
         timed, own = case.endswith("minutes"), rows[1]
-        chosen = f"{own['parameters']:,} parameters" if timed else f"rate {own['lr']:g}"
+        chosen = f"{own['parameters']:,} parameters" if timed else f"lr {own['lr']:g}"
         score = "val_bpb" if timed else "val_loss"
-        losses = [f"{rows[n][score]:.4f}" if n in rows else "" for n in (0.5, 1, 2, 0)]
-        took = " ".join(f"{rows[n]['seconds']:.0f}" for n in (0.5, 1, 2, 0) if n in rows)
+        losses = [f"{rows[n][score]:.4f}" if n in rows else "" for n in (0.5, 1, 2)]
+        took = " ".join(f"{rows[n]['seconds']:.0f}" for n in (0.5, 1, 2) if n in rows)
         lines.append([text, case, chosen, *losses, took])
         if timed and text == FITTED_ON and rows.keys() >= {0.5, 2}:
             best = best_size([rows[0.5], own, rows[2]])
@@ -117,9 +110,11 @@ def report() -> str:
     if len(points) > 1:
         flops, sizes = np.array(points).T
         power, level = np.polyfit(flops, sizes, 1)
-        held = np.exp(np.mean(sizes - _sizing.BEST_SIZE[1] * flops))
+        held = np.exp(np.mean(sizes - sizing.BEST_SIZE[1] * flops))
         fit = f"BEST_SIZE fits as {np.exp(level):.3g}, {power:.2f}; with its own power, {held:.3g}"
-    return f"{table(*lines)}\n\nSizes are in bits a byte, and rates in nats a token.\n{fit}"
+    return (
+        f"{table(*lines)}\n\nSizes are in bits a byte, and learning rates in nats a token.\n{fit}"
+    )
 
 
 @command
@@ -130,10 +125,8 @@ def main(argv: list[str]) -> None:
         size = measure(flags, case, 1, timed)["parameters"]
         for factor in 0.5, 2:
             measure(flags, case, factor, f"{timed} --size {factor * size}")
-        if flags.plain:
-            measure(flags, case, 0, f"{timed} {PLAIN}")
     for size in flags.sizes:
-        batch = max(1, 2048 // _sizing.outline(_count(size))["context"])
+        batch = max(1, 2048 // sizing.outline(parse_size(size))["context"])
         sized = f"--size {size} --batch-size {batch} --steps {flags.steps} --eval-every 1000000"
         for optimizer in flags.optimizers:
             case = f"{size} {optimizer}, {flags.steps} steps"

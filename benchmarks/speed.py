@@ -7,12 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor
 
-from analysis.logs import read_log, series
 from benchmarks.measure import (
     describe_machine,
     in_own_process,
@@ -24,11 +21,13 @@ from benchmarks.measure import (
 from configs.flags import parse
 from configs.settings import one_of
 from data.messages import note
-from model import KVCache, Llama
-from runtime import generation, hardware
+from runtime import hardware
 from runtime.command import command
+from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
-from runtime.training.options import read_options, read_run_settings
+from runtime.store.logs import read_log, series
+from runtime.store.options import read_options, read_run_settings
+from sample import stream
 from train import OnStep, train
 
 REFERENCE = "--dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 --batch-size 16"
@@ -109,21 +108,11 @@ def decoding_row(generate: Callable[[], int]) -> Row:
     return {"tokens_per_s": generate() / seconds(generate, repeats=5)}
 
 
-def our_decoding(run: Path, samples: int) -> Row:
+def our_decoding(run: Path, samples: int, fast: bool = True) -> Row:
     checkpoint = Checkpoint.open(run)
     model = checkpoint.load(read_run_settings(run).device)
-    how = generation.Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0)
-    return decoding_row(lambda: len(list(generation.stream(model, checkpoint.tokenizer, how))))
-
-
-def plain_decoding(run: Path) -> Row:
-    """The sampler with `Llama.forward` in place of runtime/fast/decoding.py."""
-
-    def step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
-        return lambda tokens: model(tokens, cache=cache)[:, -1]
-
-    with patch.object(generation, "one_token_step", step):
-        return our_decoding(run, 1)
+    how = Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0, fast=fast)
+    return decoding_row(lambda: len(list(stream(model, checkpoint.tokenizer, how))))
 
 
 def their_decoding(run: Path) -> Row:
@@ -152,8 +141,7 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
     measure("train transformers, fp32 eager", their_training, run, False)
     measure(f"train transformers, {precision} compiled", their_training, run, True)
     ours("swiglu, AdamW", f"{compiled} --optimizer adamw")
-    for ffn in "swiglu", "geglu", "gelu":
-        ours(f"{ffn}, Muon", f"{compiled} --ffn {ffn}")
+    ours("swiglu, Muon", compiled)
     if precision != "fp32":  # which most laptops use
         run32 = ours("swiglu, AdamW, fp32", f"{compiled} --optimizer adamw --precision fp32")
         measure("train transformers, fp32 compiled", their_training, run32, True)
@@ -161,7 +149,7 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
         large = ours("124M, Muon", f"{LARGE} --compile on")
         measure(f"train 124M transformers, {precision} compiled", their_training, large, True)
     measure("decode transformers", their_decoding, run)
-    measure("decode 1 sample, plain forward", plain_decoding, run)
+    measure("decode 1 sample, --no-fast", our_decoding, run, 1, False)
     measure("decode 1 sample", our_decoding, run, 1)
     measure("decode 8 samples", our_decoding, run, 8)
     return rows

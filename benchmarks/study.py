@@ -13,13 +13,13 @@ from itertools import product
 from pathlib import Path
 
 import compare
-from analysis import _across_report
-from analysis._across import Across, Cell
+from analysis import across_report
+from analysis.across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
-from analysis.report import _aligned
+from analysis.report import markdown_table
 from configs.flags import parse
 from configs.settings import flag
-from data._layout import RESULTS
+from data.layout import RESULTS
 from data.messages import UserError
 from runtime.command import ROOT, command
 
@@ -77,7 +77,7 @@ def losses(across: Across) -> str:
             mean = statistics.fmean(variant.losses("val_loss").values())
             rows[cell.settings["steps"]].append(f"{mean:.3f}")
     names = [f"{o}, {v.name}" for o in OPTIMIZERS for v in across.cells[0].comparison.variants]
-    return _aligned([["steps", *names], *rows.values()])
+    return markdown_table([["steps", *names], *rows.values()])
 
 
 @command
@@ -92,12 +92,12 @@ def main(argv: list[str]) -> None:
         raise UserError(f"these cells are still to train, with --data: {', '.join(missing)}")
     across = Across([read_cell(*cell, path) for cell, path in paths.items()])
     trends = "\n".join(f"- {trend.sentence}" for trend in across.trends if trend.axis == "steps")
-    made = "\n\n".join([_across_report.table(across), trends, losses(across)])
+    made = "\n\n".join([across_report.table(across), trends, losses(across)])
     between = r"(?s)(?<=<!-- made -->).*(?=<!-- end -->)"
     page = re.sub(between, lambda _: f"\n\n{made}\n\n", flags.page.read_text("utf-8"))
     flags.page.write_text(page, "utf-8")
-    print(made, "", *map(_across_report.describe_worth, _across_report.worths(across)), sep="\n")
-    _across_report.plot(across, flags.store / "difference.png")
+    print(made, "", *map(across_report.describe_worth, across_report.worths(across)), sep="\n")
+    across_report.plot(across, flags.store / "difference.png")
 
 
 if __name__ == "__main__":

@@ -17,15 +17,14 @@ from typing import Annotated, Any
 import tomli_w
 import tyro
 
-from data._download import hide_secrets
-from data.corpus import DataSettings
-from data.messages import UserError
+from data.messages import UserError, hide_secrets
+from data.settings import DataSettings
 from model import FFNS, ModelConfig, ffn_width
 
 PRESETS = Path(__file__).parent
 MAX_VOCAB = 2**18
 MAX_CONTEXT = 2**20
-_MOST = {  # far past any real use; every other number can be at most 2**64
+MAXIMUM = {  # far past any real use; every other number can be at most 2**64
     "vocab_size": MAX_VOCAB,
     "context": MAX_CONTEXT,
     "dim": 2**16,
@@ -62,13 +61,13 @@ _STOCK_FIELDS = {
     *("dropout", "tie_embeddings", "rope_theta", "norm_eps"),
 }
 # Whatever other fields an edit has given ModelConfig are settings too.
-_ADDED = {f.name: f.default for f in fields(ModelConfig) if f.name not in _STOCK_FIELDS}
+ADDED = {f.name: f.default for f in fields(ModelConfig) if f.name not in _STOCK_FIELDS}
 _AddedSettings: Any = make_dataclass(
     "_AddedSettings",
     [
-        (name, Annotated[kind, tyro.conf.arg(help="From model.py.")], field(default=_ADDED[name]))
+        (name, Annotated[kind, tyro.conf.arg(help="From model.py.")], field(default=ADDED[name]))
         for name, kind in typing.get_type_hints(ModelConfig).items()
-        if _ADDED.get(name, MISSING) is not MISSING
+        if ADDED.get(name, MISSING) is not MISSING
     ],
     frozen=True,
     kw_only=True,
@@ -124,9 +123,9 @@ class OptimizationSettings:
     weight_decay: float = 0.1
     """Decoupled weight decay, on matrices only."""
     warmup: float = 0.03
-    """The share of the steps over which the rate rises."""
+    """The share of the steps over which the learning rate rises."""
     decay: float = 0.6
-    """The share of the steps, at the end, over which the rate falls towards zero."""
+    """The share of the steps, at the end, over which the learning rate falls towards zero."""
     clip: float = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     embed_init: float = field(default=0.0, kw_only=True)
@@ -146,6 +145,8 @@ class HardwareSettings:
     """auto is bf16 where it is native, fp16 on older GPUs and otherwise fp32."""
     compile: Annotated[str, one_of("compile")] = "auto"
     """auto uses torch.compile when the run is long enough to repay it."""
+    fast: bool = field(default=True, kw_only=True)
+    """--no-fast turns off the quicker ways to the same numbers, so that only model.py computes."""
 
 
 @dataclass(frozen=True)
@@ -175,20 +176,31 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
         """How many the whole run trains on."""
         return self.steps * self.batch_size * self.context
 
-    def check(self) -> None:
-        _check_added()
+    def check_values(self) -> None:
+        """Check each setting on its own."""
+        check_added()
         for name, value in asdict(self).items():
             for text in value if isinstance(value, tuple) else [value]:
                 if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
                     raise UserError(f"{flag(name)} {text} is not UTF-8 text; rename it")
-            if name in _ADDED:
+            if name in ADDED:
                 continue
             if name in CHOICES:
                 check_choice(name, value)
             elif isinstance(value, int | float) and not isinstance(value, bool):
                 check_number(name, value)
         if self.size is not None:
-            _count(self.size)
+            parse_size(self.size)
+        if self.split_on == "":
+            raise UserError("--split-on cannot be empty")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is not a text encoding") from None
+
+    def check(self) -> None:
+        """Check each setting, and that they make a model together."""
+        self.check_values()
         if self.dim % (2 * self.heads):
             options = [n for n in divisors(self.dim) if self.dim % (2 * n) == 0 and n <= 128]
             advice = f"--heads can be {listed(options)}" if options else "--dim must be even"
@@ -203,12 +215,6 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
             )
         if self.model_config().ffn_dim == 0:
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
-        if self.split_on == "":
-            raise UserError("--split-on cannot be empty")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise UserError(f"--encoding {self.encoding} is not a text encoding") from None
 
     def model_config(self) -> ModelConfig:
         shared = {f.name: getattr(self, f.name) for f in fields(ModelConfig) if f.name in TYPES}
@@ -219,30 +225,40 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
     def differences(self, other: "Settings") -> list[str]:
         return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
 
+    def shown(self) -> dict[str, Any]:
+        """The values as they are stored and printed, which is without the secrets in URLs."""
+        hidden = {n: tuple(map(hide_secrets, getattr(self, n))) for n in ("data", "val_data")}
+        return asdict(self) | hidden
+
     def to_toml(self) -> str:
         """Without `out`, so that the file repeats the run in a new folder."""
-        values = asdict(self) | {"out": None, "dry_run": None, "prepare_only": None}
-        values |= {name: [*map(hide_secrets, getattr(self, name))] for name in ("data", "val_data")}
-        values |= {name: "None" for name in _ADDED if values[name] is None}  # TOML has no null
+        values = self.shown() | {"out": None, "dry_run": None, "prepare_only": None}
+        values |= {name: "None" for name in ADDED if values[name] is None}  # TOML has no null
         return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
 
 
 TYPES = typing.get_type_hints(Settings)
+# Groups of settings, by what they decide.
+TRAINING_TEXT = {"data", "text_field", "split_on", "encoding", "max_bytes"}
+TEXT = TRAINING_TEXT | {"val_data", "val_bytes"}
+LAYOUT = {"micro_batch_size", *HardwareSettings.__annotations__}  # where and how it computes
+OUTPUT = set(OutputSettings.__annotations__)
+NEUTRAL = OUTPUT | {"micro_batch_size"}  # These leave a run's result alone.
 _TAKEN = {
     *("config", "resume", "model", "vary", "across", "seeds", "lrs", "help", *vars(Settings)),
     *(name for group in Settings.__bases__ for name in group.__annotations__),
 }
 
 
-def _check_added() -> None:
-    for name, default in _ADDED.items():
+def check_added() -> None:
+    for name, default in ADDED.items():
         if default is MISSING:
             raise UserError(f"ModelConfig.{name} in model.py needs a plain default")
         if name in _TAKEN:
             raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
 
 
-def _count(size: str) -> float:
+def parse_size(size: str) -> float:
     number = size.strip().lower().replace("_", "")
     number = number.replace(",", "") if re.fullmatch(r"\d+(,\d{3})+", number) else number
     with suppress(ValueError):
@@ -286,7 +302,7 @@ def check_number(name: str, value: float) -> None:
         good, rule = 0 < value < math.inf, "above 0"
     if not good:
         raise UserError(f"{flag(name)} must be {rule}, not {value}")
-    if value > (most := _MOST.get(name, 2**64)):
+    if value > (most := MAXIMUM.get(name, 2**64)):
         raise UserError(f"{flag(name)} can be at most {most}")
 
 
@@ -299,17 +315,17 @@ def read_config(name: str | Path) -> dict[str, Any]:
     path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
-    return _typed(_read_toml(path), path)
+    return convert_types(read_toml(path), path)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
 
 
-def _typed(values: dict[str, Any], origin: object) -> dict[str, Any]:
+def convert_types(values: dict[str, Any], origin: object) -> dict[str, Any]:
     """Settings from a file or a Python call, each in its own type."""
     result = {}
     for key, value in values.items():
@@ -318,7 +334,7 @@ def _typed(values: dict[str, Any], origin: object) -> dict[str, Any]:
             raise UserError(f"{origin}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
         try:
             value = str(value) if setting == "size" and value is not None else value
-            unset = setting in _ADDED and value == "None"
+            unset = setting in ADDED and value == "None"
             result[setting] = None if unset else _convert(value, TYPES[setting])
         except TypeError as error:
             raise UserError(f"{origin}: {key} must be {error}, not {value!r}") from None

@@ -2,13 +2,21 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from data.text import Text
+
+@dataclass
+class Text:
+    """What a text file holds."""
+
+    size: int = 0  # bytes, boundaries aside
+    documents: int = 0
+    digest: str = ""
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -38,14 +46,14 @@ class Tokens:
     def batch(self, seed: int, rows: range, context: int) -> NDArray[np.int64]:
         """Rows of the endless sequence of training windows that `seed` stands for.
 
-        Each pass cuts the text into windows from a new offset and takes them in a new order.
+        Each epoch cuts the text into windows from a new offset and takes them in a new order.
         A window has `context` inputs and one more token, the last target.
         """
         windows = self.count // context
         batch = []
         for row in rows:
-            done, index = divmod(row, windows)
-            keys = random.Random(f"{seed} {done}")
+            epoch, index = divmod(row, windows)
+            keys = random.Random(f"{seed} {epoch}")
             offset = keys.randrange(self.count)
             batch.append(self.read(offset + context * shuffle(index, windows, keys), context + 1))
         return np.stack(batch)

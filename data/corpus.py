@@ -3,60 +3,34 @@
 import hashlib
 import json
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache, partial
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from data import _cache, _chat, _overlap, _packing, sources, text
-from data._download import Dropped, hide_secrets
-from data._finding import Loose, Missing
-from data._reading import Reading, few, unescape
-from data.batches import Tokens, token_type
-from data.files import _naming, replacing, write_whole
-from data.messages import UserError, count, note, progress
+from data import cache, overlap, packing, text
+from data.batches import Text, Tokens, token_type
+from data.chat import template
+from data.files import naming, replacing, write_whole
+from data.layout import cache_folder
+from data.messages import UserError, count, hide_secrets, note, progress
+from data.readers import finding
+from data.readers.download import Dropped
+from data.readers.finding import Loose, Missing, Source
+from data.readers.reading import Reading, few, unescape
+from data.settings import DataSettings
 from data.tokenizer import OwnTokenizer, Tokenizer
 
 CACHE_VERSION = 2  # part of every key: raise it when the same input should give other tokens
 _RESUMABLE = 2**26  # bytes; less is tokenized again in seconds
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    data: tuple[str, ...] = ()
-    """Files, folders, archives, globs, URLs, or Hub datasets as owner/name[:config[:split]].
-    Without it, the source of Python's standard library."""
-    val_data: tuple[str, ...] = ()
-    """Held-out text. Without it, 10% of --data is split off."""
-    text_field: str | None = None
-    """Where a table's text is: a column's name or number, or a dotted path such as data.text."""
-    split_on: str | None = field(default=None, kw_only=True)
-    """Start a document at each of these, such as a newline (\\n) or <|endoftext|>."""
-    encoding: str = "utf-8"
-    """The encoding of the text files."""
-    max_bytes: int | None = None
-    """Read no more than this much of --data."""
-    val_bytes: int = 200_000
-    """Hold out no more than this much, so that evaluation stays cheap."""
-    vocab_size: int = 4096
-    """Tokens to learn. A small text gives fewer, a large alphabet more."""
-    tokenizer: str = field(default="bpe", kw_only=True)
-    """bpe learns --vocab-size tokens, chars has one for each character, and a run, checkpoint
-    folder or Hub name lends its own."""
-
-    def __post_init__(self) -> None:
-        for name in "data", "val_data":  # a string or a Path is one source, not many letters
-            given = getattr(self, name)
-            sources = [given] if isinstance(given, str | os.PathLike) else given
-            object.__setattr__(self, name, tuple(map(os.fspath, sources)))
 
 
 @dataclass
@@ -69,7 +43,7 @@ class Corpus:
 
     @property
     def chats(self) -> bool:
-        return isinstance(self.train, _packing.Packed)
+        return isinstance(self.train, packing.Packed)
 
 
 def prepare(
@@ -83,89 +57,120 @@ def prepare(
 
     A `portable` result is also found, by its sources' names, where they are missing.
     """
-    folder, reading = _cache.folder(), Reading(unescape(settings.split_on or ""), old_reader)
-    how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-    options = [*how, settings.split_on, old_reader]
-    names = [
-        [Path(hide_secrets(n)).name for n in given] for given in (settings.data, settings.val_data)
-    ]
-    by_name, missing = key(names, options), None
-    try:
-        train, val, notes = find_sources(settings, reading)
-        stamps, settled = stamp(train + val)
-        job = key(stamps, len(train), [isinstance(s, Loose) for s in train + val], options)
-    except Missing as error:
-        if not (folder / f"{by_name}.json").exists():
-            raise
-        job, missing, settled = by_name, error, False
-        notes = [f"{error}, so the tokens are those that --prepare-only made under that name"]
+    reading = Reading(unescape(settings.split_on or ""), old_reader)
+    with _Preparation(settings, reading).begun() as job:
+        # The documents are read, and split into training and held-out text, only if the cache
+        # lacks something. Until then its index stands in for them.
+        summary = job.summary()
+        texts = {name: Text(**values) for name, values in summary["texts"].items()}
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with wait_for(folder / f"{job}.lock"), _workspace(folder, job) as (scratch, reading.downloads):
-        index = folder / f"{job}.json"
-        known = json.loads(index.read_bytes()) if _cache.is_sound(index, scratch) else None
-
-        @cache
-        def read_text() -> dict:
-            """Write train.txt and val.txt. It runs only when the cache lacks something."""
-            if missing:
-                raise UserError(f"{missing}, and what --prepare-only made does not fit these flags")
-            summary = read_and_split(train, val, settings, scratch, reading)
-            if known and known["texts"] != summary["texts"]:
-                index.unlink()
-                raise UserError("the text has changed since it was cached; run the command again")
-            return summary
-
-        def cached(name: str, write: Callable[[Path], object]) -> Path:
-            if not _cache.is_sound(folder / name, scratch):
-                read_text()
-                with replacing(folder / name, scratch) as target:
-                    write(target)
-                _cache.seal(folder / name, scratch)
-            return folder / name
-
-        summary = known or read_text()
-        texts = {name: text.Text(**values) for name, values in summary["texts"].items()}
         if tokenizer is None:
             kind = "chars" if settings.tokenizer == "chars" else settings.vocab_size
-            learn = partial(train_tokenizer, scratch / "train.txt", settings)
-            path = cached(
-                f"{key(texts['train'].digest, kind)}.model", lambda p: p.write_bytes(learn())
+            path = job.cached(
+                f"{key(texts['train'].digest, kind)}.model",
+                lambda to: to.write_bytes(train_tokenizer(job.scratch / "train.txt", settings)),
             )
             tokenizer = OwnTokenizer(path.read_bytes())
+
+        chats = bool(summary["conversations"])
+        tokenizer = template.for_conversations(tokenizer) if chats else tokenizer
+        train, val = (job.tokens(name, texts[name], tokenizer, chats) for name in ("train", "val"))
+        job.write_index(portable)
+    return Corpus(tokenizer, train, val, job.notes + summary["notes"], summary["shapes"])
+
+
+class _Preparation:
+    """One text's files in the cache. Its index is a summary of the text, found by the sources'
+    names and dates. Every other file is found by a digest of what it was made from."""
+
+    def __init__(self, settings: DataSettings, reading: Reading):
+        self.settings, self.reading, self.folder = settings, reading, cache_folder()
+        how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
+        options = [*how, settings.split_on, reading.old]
+        given = settings.data, settings.val_data
+        self.by_name = key(
+            [[Path(hide_secrets(n)).name for n in names] for names in given], options
+        )
+        self.missing: Missing | None = None
+        try:
+            self.train, self.val, self.notes = find_sources(settings, reading)
+            found = self.train + self.val
+            stamps, self.settled = stamp(found)
+            self.key = key(stamps, len(self.train), [isinstance(s, Loose) for s in found], options)
+        except Missing as error:
+            if not (self.folder / f"{self.by_name}.json").exists():
+                raise
+            self.key, self.missing, self.settled = self.by_name, error, False
+            self.notes = [
+                f"{error}, so the tokens are those that --prepare-only made under that name"
+            ]
+        self.index = self.folder / f"{self.key}.json"
+        self.scratch = self.folder / f"{self.key}.scratch"  # It is always removed.
+        self.kept = reading.downloads = self.folder / f"{self.key}.partial"  # This outlasts Ctrl-C.
+        self.indexed: dict | None = None
+        self.read: dict | None = None
+
+    @contextmanager
+    def begun(self) -> Iterator[Self]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with wait_for(self.folder / f"{self.key}.lock"), _workspace(self.scratch, self.kept):
+            if cache.is_intact(self.index, self.scratch):
+                self.indexed = json.loads(self.index.read_bytes())
+            yield self
+
+    def summary(self) -> dict:
+        return self.indexed or self.read_text()
+
+    def read_text(self) -> dict:
+        """Write train.txt and val.txt to the scratch folder, once."""
+        if self.missing:
+            raise UserError(
+                f"{self.missing}, and what --prepare-only made does not fit these flags"
+            )
+        if self.read is None:
+            self.read = read_and_split(
+                self.train, self.val, self.settings, self.scratch, self.reading
+            )
+        if self.indexed and self.indexed["texts"] != self.read["texts"]:
+            self.index.unlink()
+            raise UserError("the text has changed since it was cached; run the command again")
+        return self.read
+
+    def cached(self, name: str, write: Callable[[Path], object]) -> Path:
+        path = self.folder / name
+        if not cache.is_intact(path, self.scratch):
+            self.read_text()
+            with replacing(path, self.scratch) as target:
+                write(target)
+            cache.store_checksum(path, self.scratch)
+        return path
+
+    def tokens(self, name: str, content: Text, tokenizer: Tokenizer, chats: bool) -> Tokens:
         vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
-        if summary["conversations"]:
-            tokenizer = _chat.for_conversations(tokenizer)
-            vocabulary += _chat.template_of(tokenizer), _chat.ends_of(tokenizer)
-        tokens: dict[str, Tokens] = {}
-        for name, content in texts.items():
-            file, source = f"{key(content.digest, vocabulary)}.tokens", scratch / f"{name}.txt"
-            if summary["conversations"]:
-                path = cached(file, partial(_packing.tokenize, source, tokenizer))
-                tokens[name] = _packing.Packed(path, content)
-            else:
-                path = cached(
-                    file, partial(tokenize, source, tokenizer, kept=reading.downloads / file)
-                )
-                tokens[name] = Tokens(path, tokenizer.size, content)
-        for name, wanted in (job, settled and not known), (by_name, portable):
-            if wanted:
-                write_whole(folder / f"{name}.json", json.dumps(summary), scratch)
-                _cache.seal(folder / f"{name}.json", scratch)
-    return Corpus(
-        tokenizer, tokens["train"], tokens["val"], notes + summary["notes"], summary["shapes"]
-    )
+        if chats:
+            vocabulary += template.template_of(tokenizer), template.ends_of(tokenizer)
+        file, source = f"{key(content.digest, vocabulary)}.tokens", self.scratch / f"{name}.txt"
+        if chats:
+            return packing.Packed(
+                self.cached(file, partial(packing.tokenize, source, tokenizer)), content
+            )
+        write = partial(tokenize, source, tokenizer, kept=self.kept / file)
+        return Tokens(self.cached(file, write), tokenizer.size, content)
+
+    def write_index(self, portable: bool) -> None:
+        paths = [self.index] if self.settled and not self.indexed else []
+        for path in paths + ([self.folder / f"{self.by_name}.json"] if portable else []):
+            write_whole(path, json.dumps(self.summary()), self.scratch)
+            cache.store_checksum(path, self.scratch)
 
 
 @contextmanager
-def _workspace(folder: Path, job: str) -> Iterator[tuple[Path, Path]]:
-    """A folder that is always removed, and one that outlasts an interruption."""
-    scratch, kept = folder / f"{job}.scratch", folder / f"{job}.partial"
+def _workspace(scratch: Path, kept: Path) -> Iterator[None]:
     scratch.mkdir(exist_ok=True)
     keeping = False
     try:
-        with _naming(scratch):
-            yield scratch, kept
+        with naming(scratch):
+            yield
     except (Dropped, KeyboardInterrupt):
         if keeping := kept.exists() and any(path.stat().st_size for path in kept.iterdir()):
             note(f"the same command goes on from what {kept} holds")
@@ -178,13 +183,13 @@ def _workspace(folder: Path, job: str) -> Iterator[tuple[Path, Path]]:
 
 def find_sources(
     settings: DataSettings, reading: Reading | None = None
-) -> tuple[list[sources.Source], list[sources.Source], list[str]]:
+) -> tuple[list[Source], list[Source], list[str]]:
     reading = reading or Reading()
-    train, _ = sources.find(settings.data, settings.encoding, reading)
-    val, _ = sources.find(settings.val_data, settings.encoding, reading)
+    train, _ = finding.find(settings.data, settings.encoding, reading)
+    val, _ = finding.find(settings.val_data, settings.encoding, reading)
     notes = reading.take_notes()
 
-    def identity(source: sources.Source) -> object:
+    def identity(source: Source) -> object:
         return source.resolve() if isinstance(source, Path) and not reading.old else source
 
     held = set(map(identity, val))
@@ -193,10 +198,10 @@ def find_sources(
         if not train:
             raise UserError("--val-data is all of --data; held-out text must be other text")
         notes.append(f"not training on {count(len(shared), 'file')} that --val-data also names")
-    return train or sources.standard_library(), val, notes
+    return train or finding.standard_library(), val, notes
 
 
-def stamp(found: Sequence[sources.Source]) -> tuple[list[object], bool]:
+def stamp(found: Sequence[Source]) -> tuple[list[object], bool]:
     """What changes when a source does, without reading it, and whether that can be relied on.
 
     A file written a moment ago may change again within the same tick of its file system's clock.
@@ -205,7 +210,7 @@ def stamp(found: Sequence[sources.Source]) -> tuple[list[object], bool]:
     newest = 0.0
     for source in found:
         stamps.append(hide_secrets(str(source)))
-        for path in sources.local_files(source):
+        for path in finding.local_files(source):
             status = path.stat()
             stamps.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
             newest = max(newest, status.st_ctime)
@@ -227,15 +232,15 @@ def wait_for(path: Path) -> FileLock:
 
 
 def read_and_split(
-    train: list[sources.Source],
-    val: list[sources.Source],
+    train: list[Source],
+    val: list[Source],
     settings: DataSettings,
     scratch: Path,
     reading: Reading | None = None,
 ) -> dict:
     reading = reading or Reading()
 
-    def gather(found: list[sources.Source], name: str, cap: int | None) -> text.Gathered:
+    def gather(found: list[Source], name: str, cap: int | None) -> text.Gathered:
         return text.gather(
             found, settings.text_field, settings.encoding, cap, scratch / name, reading
         )
@@ -258,8 +263,8 @@ def read_and_split(
         notes.append(f"stopped reading at --max-bytes {settings.max_bytes}{unread}")
     if given.capped if given else 0 < budget < tenth:
         notes.append(f"held-out text is capped at --val-bytes {settings.val_bytes}")
-    shared, checked = _overlap.shared_bytes(scratch / "train.txt", scratch / "val.txt")
-    if given and not reading.old and shared > max(checked / 2, 0.99 * checked - _overlap.WINDOW):
+    shared, checked = overlap.shared_bytes(scratch / "train.txt", scratch / "val.txt")
+    if given and not reading.old and shared > max(checked / 2, 0.99 * checked - overlap.WINDOW):
         raise UserError("--val-data is a copy of text in --data; held-out text must be other text")
     if shared:
         share = f"{shared / checked:.1%}" if shared > checked / 1000 else "under 0.1%"

@@ -16,11 +16,11 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
     partial = (scratch or path.parent) / f".{path.name}.partial"
     try:
-        with _naming(path, partial):
+        with naming(path, partial):
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            _rename(partial, path)
+            rename_patiently(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -31,7 +31,7 @@ def write_whole(path: Path, content: str | bytes, scratch: Path | None = None) -
 
 
 @contextmanager
-def _naming(path: Path, instead_of: Path | None = None) -> Iterator[Path]:
+def naming(path: Path, instead_of: Path | None = None) -> Iterator[Path]:
     """Give its path to a failed write, which has none."""
     try:
         yield path
@@ -41,7 +41,7 @@ def _naming(path: Path, instead_of: Path | None = None) -> Iterator[Path]:
         raise
 
 
-def _rename(old: Path, new: Path) -> None:
+def rename_patiently(old: Path, new: Path) -> None:
     """Windows refuses while another program has either open, so wait up to 13 seconds."""
     for tries in range(8):
         try:
@@ -53,7 +53,7 @@ def _rename(old: Path, new: Path) -> None:
             time.sleep(0.1 * 2**tries)
 
 
-def _json_object(content: bytes, path: object) -> dict[str, Any]:
+def json_object(content: bytes, path: object) -> dict[str, Any]:
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:

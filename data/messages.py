@@ -1,12 +1,22 @@
 """How every layer speaks to the user."""
 
+import hashlib
+import io
 import os
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+SECRET = re.compile(
+    r"([?&][\w.-]*(?:token|key|sig|secret|pass|auth|cred|jwt)[\w.-]*=|(?<=://)[^/:@]*:(?=[^/]*@))"
+    r"(?!HIDDEN-)([^&#@]+)",
+    re.IGNORECASE,
+)
 
 
 class UserError(Exception):
@@ -20,13 +30,35 @@ def is_first_process() -> bool:
 def note(text: str) -> None:
     """Write a line to stderr, above any progress bar, once for the whole job."""
     if is_first_process():
-        tqdm.write(_printable(text), file=sys.stderr)
+        with _surviving_closed_stderr():
+            tqdm.write(printable(text), file=sys.stderr)
 
 
-def _printable(text: str) -> str:
+@contextmanager
+def _surviving_closed_stderr() -> Iterator[None]:
+    """Ctrl-C also ends the `tee` in `train.py 2>&1 | tee log`, and the run has yet to save."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def printable(text: str) -> str:
     """With control characters spelt out, so that no name can drive the terminal."""
     unsafe = "[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
+
+
+def hide_secrets(name: str) -> str:
+    """A source's name as it is stored and shown. Digests keep different URLs apart."""
+    if "://" not in name:
+        return name
+    return SECRET.sub(lambda found: f"{found[1]}HIDDEN-{digest(found[2])[:6]}", name)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 class _Lines(tqdm):
@@ -38,7 +70,8 @@ class _Lines(tqdm):
         self.shown = self.shown or time.monotonic()
         if msg is None and time.monotonic() - self.shown > 10:
             self.shown = time.monotonic()
-            print(self, file=sys.stderr, flush=True)
+            with _surviving_closed_stderr():
+                print(self, file=sys.stderr, flush=True)
 
     def clear(self, nolock: bool = False) -> None:
         pass
@@ -53,3 +86,19 @@ def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def typed_lines(first: str) -> Iterator[str]:
+    """`first` unless it is empty, and then the lines of a terminal or a pipe."""
+    if sys.stdin.isatty():
+        note("Type a line at a time. Ctrl-C ends it.")
+    if first:
+        yield first
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.rstrip("\r\n")

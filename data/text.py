@@ -12,10 +12,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from data import sources
-from data._download import hide_secrets
-from data._reading import Reading
-from data.messages import UserError, progress
+from data.batches import Text
+from data.messages import UserError, hide_secrets, progress
+from data.readers import sources
+from data.readers.finding import Source
+from data.readers.reading import Reading
 
 BOUNDARY = b"\xff"
 LENGTH = struct.Struct("q")  # below zero for a conversation, which is never cut
@@ -24,15 +25,6 @@ MANY_DOCUMENTS = 20
 EXCERPT = 16_384  # bytes; a longer document of a large corpus gives only its end
 PASSAGE = 4096  # characters that the tokenizer takes at a time
 LAST_WORD_END = re.compile(r".*\S(?= )|.*\n|.*", re.DOTALL)
-
-
-@dataclass
-class Text:
-    """What a text file holds."""
-
-    size: int = 0  # bytes, boundaries aside
-    documents: int = 0
-    digest: str = ""
 
 
 @dataclass
@@ -49,16 +41,16 @@ class Gathered:
     unread: list[str] = field(default_factory=list)
 
     def lengths(self) -> Iterator[int]:
-        return map(abs, self._signed_lengths())
+        return map(abs, self.signed_lengths())
 
-    def _signed_lengths(self) -> Iterator[int]:
+    def signed_lengths(self) -> Iterator[int]:
         with self.path.with_suffix(".lengths").open("rb") as file:
             while block := file.read(LENGTH.size * 4096):
                 yield from (length for (length,) in LENGTH.iter_unpack(block))
 
 
 def gather(
-    found: list[sources.Source],
+    found: list[Source],
     field: str | None,
     encoding: str,
     cap: int | None,
@@ -114,7 +106,7 @@ def held_out_lengths(gathered: Gathered, budget: int) -> Iterator[tuple[int, int
     """
     least = min(budget, EXCERPT) if gathered.documents >= MANY_DOCUMENTS else 0
     seen = taken = 0
-    for signed in gathered._signed_lengths():
+    for signed in gathered.signed_lengths():
         length = abs(signed)
         seen += length
         owed = math.ceil(seen * budget / gathered.size) - taken

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import sentencepiece
 
-from data._machine import cores
-from data.files import _json_object
+from data.files import json_object
+from data.machine import cores
 from data.messages import UserError
 
 SPACE = "\u2581"  # how sentencepiece writes a space
@@ -34,10 +34,10 @@ class Tokenizer(ABC):
     size: int
     bos: int  # comes before a document
     eos: int  # comes after one; the same token in our own vocabularies
-    _ends: Sequence[int] = ()  # other tokens that end a document or an answer
-    # What its model learnt: how documents begin, or else a token to go on from without a prompt.
-    _begins: bool = False
-    _opening: int | None = None
+    other_ends: Sequence[int] = ()  # other tokens that end a document or an answer
+    # How prompts begin, which depends on what the model has trained on (see runtime/prompts.py).
+    uses_bos: bool = False
+    opening: int | None = None  # Without BOS, this token stands for an empty prompt.
 
     @property
     @abstractmethod
@@ -56,16 +56,23 @@ class Tokenizer(ABC):
     def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
         """A function from each id after `prompt` to the whole characters that it completes."""
 
-    def _spellings(self) -> list[str]:
+    def spellings(self) -> list[str]:
         """Each token as the vocabulary writes it, or "" for a byte or a special token."""
         return []
 
-    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of a text in which special tokens are spelt out, and each one's characters."""
         raise NotImplementedError
 
-    def _piece(self, token: int) -> str:
+    def piece(self, token: int) -> str:
         raise NotImplementedError
+
+    def with_files(self, changed: dict[str, str]) -> "Tokenizer":
+        """The same tokens, with other files beside them."""
+        files = self.files | {name: text.encode() for name, text in changed.items()}
+        if isinstance(self, OwnTokenizer):
+            return OwnTokenizer(self.model, files)
+        return PublishedTokenizer(files, self.bos, self.eos)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ids, without the tokens that mark documents."""
@@ -143,10 +150,10 @@ class OwnTokenizer(Tokenizer):
 
         return decode
 
-    def _spellings(self) -> list[str]:
+    def spellings(self) -> list[str]:
         return [""] * RESERVED + self.pieces[RESERVED:]
 
-    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         ids: list[int] = []
         for number, part in enumerate(re.split("(<unk>|</s>)", text)):
             ids += [self.pieces.index(part)] if number % 2 else self.encode(part)
@@ -159,7 +166,7 @@ class OwnTokenizer(Tokenizer):
                 spans.append((end, end := end + len(self.pieces[token])))
         return ids, spans
 
-    def _piece(self, token: int) -> str:
+    def piece(self, token: int) -> str:
         return self.pieces[token]
 
     @cached_property
@@ -254,15 +261,15 @@ class PublishedTokenizer(Tokenizer):
 
         return decode
 
-    def _spellings(self) -> list[str]:
-        added, pieces = self.inner.get_added_tokens_decoder(), map(self._piece, range(self.size))
+    def spellings(self) -> list[str]:
+        added, pieces = self.inner.get_added_tokens_decoder(), map(self.piece, range(self.size))
         return ["" if i in added or re.fullmatch("<0x..>", p) else p for i, p in enumerate(pieces)]
 
-    def _encode_marked(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         encoded = self.inner.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
 
-    def _piece(self, token: int) -> str:
+    def piece(self, token: int) -> str:
         return self.inner.id_to_token(token) or ""
 
 
@@ -276,7 +283,7 @@ def load_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
         raise UserError(f"{folder / name} is missing")
     try:
         for other in files.keys() - {"tokenizer.model", "tokenizer.json", "chat_template.jinja"}:
-            _json_object(files[other], folder / other)
+            json_object(files[other], folder / other)
         if name == "tokenizer.json":
             return PublishedTokenizer(files, bos, eos)
         return OwnTokenizer(files[name] or b"empty", files)

@@ -16,14 +16,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanoglu._interface import FFNS, Llama, ModelConfig, UserError, Variant, fit, load
+    from nanoglu.api import FFNS, Llama, ModelConfig, UserError, Variant, fit, load
 
 __all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
 
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE / "_source" if (_HERE / "_source").is_dir() else _HERE.parent  # installed, or a clone
 _OURS = {"model", "train", "sample", "eval", "compare", "export"}
-_OURS |= {"analysis", "configs", "data", "runtime"}
+_OURS |= {"analysis", "configs", "data", "legacy", "runtime"}
 __path__.append(str(_ROOT))
 
 
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:  # so that `nanoglu --help` does not wait for
         return importlib.import_module("nanoglu.model")
     if name not in __all__:
         raise AttributeError(f"module 'nanoglu' has no attribute {name!r}")
-    return getattr(importlib.import_module("nanoglu._interface"), name)
+    return getattr(importlib.import_module("nanoglu.api"), name)
 
 
 def __dir__() -> list[str]:
@@ -60,7 +60,7 @@ class _Loader(SourceFileLoader):
         plain = module.__name__.removeprefix("nanoglu.")
         if not _plain_names_are_ours():
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
-        elif plain != "_interface":
+        elif plain != "api":
             sys.modules[module.__name__] = importlib.import_module(plain)
             return
         super().exec_module(module)
@@ -69,7 +69,7 @@ class _Loader(SourceFileLoader):
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, top, *_ = *name.split("."), ""
-        ours = package == "nanoglu" and top in {*_OURS, "_interface"}
+        ours = package == "nanoglu" and top in {*_OURS, "api"}
         spec = PathFinder.find_spec(name, path) if ours else None
         if spec and spec.origin:
             spec.loader = _Loader(name, spec.origin)

@@ -15,8 +15,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NoReturn
 
-from data.messages import UserError, _printable
-from runtime import _start
+from data.messages import UserError, printable
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -26,7 +25,6 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> None:
-        _start.imports_done()
         launched = argv is None and int(os.environ.get("WORLD_SIZE", "1")) > 1
         with _leaving_at_once() if launched else nullcontext():
             guarded(argv)
@@ -47,7 +45,7 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
         except UnicodeEncodeError as error:
             _fail(f"a name is not UTF-8; rename it: {error.object[:200]}")
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             _fail("out of memory; take a smaller model, --context or --num-samples")
         except ModuleNotFoundError as error:
@@ -59,10 +57,10 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
 
 
 def _fail(message: str) -> NoReturn:
-    sys.exit(f"error: {_printable(message)}")
+    sys.exit(f"error: {printable(message)}")
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     signs = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
     names = "MemoryError", "OutOfMemoryError"
     return type(error).__name__ in names or any(sign in str(error) for sign in signs)

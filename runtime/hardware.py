@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from configs.settings import Settings, check_choice, divisors, listed
-from data._machine import cores
+from data.machine import cores
 from data.messages import UserError, count, note
 from model import ModelConfig
 
@@ -102,7 +102,7 @@ def tune_process(device: str) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def _describe(device: str, processes: int) -> dict[str, str]:
+def describe(device: str, processes: int) -> dict[str, str]:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     cpu = f"{found[1] if found else platform.machine()}, {count(torch.get_num_threads(), 'thread')}"
@@ -135,13 +135,20 @@ def memory_size(device: str) -> int:
     return size
 
 
-def memory_needed(settings: Settings, config: ModelConfig) -> tuple[int, int]:
+def spare_host_memory() -> int:
+    """The bytes that this process can still take, outside any GPU."""
+    unused = memory_size("cpu") - psutil.Process().memory_info().rss
+    return min(unused, psutil.virtual_memory().available)
+
+
+def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -> tuple[int, int]:
     """Estimated bytes for the weights, gradients and optimizer, and for each sequence."""
     activation = 4 if settings.precision == "fp32" else 2
     hidden = (4 if config.gated else 2) * config.width
     layer = 16 * config.dim + activation * (8 * config.dim + hidden)
     token = config.layers * layer + 14 * config.vocab_size
-    return 18 * config.parameters, token * settings.context
+    buckets = 4 if processes > 1 else 0  # DDP's own copy of the gradients
+    return (18 + buckets) * config.parameters, token * settings.context
 
 
 def gigabytes(size: float) -> str:
@@ -166,7 +173,7 @@ def micro_batch(settings: Settings, config: ModelConfig, processes: int) -> int:
             f"it can be {listed(near)}"
         )
     if settings.micro_batch_size is None:
-        fixed, each = memory_needed(settings, config)
+        fixed, each = memory_needed(settings, config, processes)
         room = (memory_size(settings.device) - fixed) // 2
         if settings.device != "cuda":
             room = min(room, 10**9)  # more is no faster, and the memory is not ours alone
@@ -181,7 +188,13 @@ def micro_batch(settings: Settings, config: ModelConfig, processes: int) -> int:
 
 def check_training_fits(settings: Settings, config: ModelConfig, processes: int) -> None:
     rows = micro_batch(settings, config, processes)
-    fixed, each = memory_needed(settings, config)
+    fixed, each = memory_needed(settings, config, processes)
     check_fit(fixed + each, settings.device, "lower --dim, --layers or --context")
     if settings.device != "cuda":  # a GPU says when it runs out; the system kills instead
         check_fit(fixed + rows * each, settings.device, "lower --micro-batch-size")
+
+
+def check_sampling_fits(config: ModelConfig, samples: int, tokens: int, device: str) -> None:
+    numbers = 2 * config.layers * config.kv_heads * config.head_dim * min(tokens, config.context)
+    numbers += 4 * config.vocab_size  # Beside the KV cache, the logits in their several forms.
+    check_fit(4 * samples * numbers, device, "lower --num-samples")

@@ -1,11 +1,11 @@
 """The processes of one training job, and how they agree to go on, stop or fail."""
 
 import atexit
-import inspect
 import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -28,15 +28,25 @@ SETUP_TIMEOUT = timedelta(days=7)  # preparing data takes as long as it takes
 
 @cache
 def side_groups() -> tuple[Any, Any]:
-    """A prompt group and a patient one, on the CPU so that asking never waits for a GPU."""
+    """Process groups for steps and for setup, on the CPU so that asking never waits for a GPU."""
     # Not after an error: NCCL would wait there for the other processes, and they for this one.
     atexit.register(lambda: hasattr(sys, "last_value") or dist.destroy_process_group())
-    # A hasty one first, since gloo waits out its timeout for a host that it cannot reach.
-    _, prompt, patient = (
-        dist.new_group(backend="gloo", timeout=t)
-        for t in (_CONNECT_TIMEOUT, STEP_TIMEOUT, SETUP_TIMEOUT)
+    # NCCL connects only when it is first used, so the others may not even have started yet.
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    store.set(f"started {dist.get_rank()}", "")
+    store.wait([f"started {rank}" for rank in range(dist.get_world_size())], STEP_TIMEOUT)
+    # gloo waits out its whole timeout for a host that it cannot reach, so a short one finds out.
+    dist.new_group(backend="gloo", timeout=_CONNECT_TIMEOUT)
+    steps, setup = (
+        dist.new_group(backend="gloo", timeout=t) for t in (STEP_TIMEOUT, SETUP_TIMEOUT)
     )
-    return prompt, patient
+    return steps, setup
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":  # From pinned memory, the copy makes nothing wait.
+        return torch.from_numpy(array).pin_memory().to(device, non_blocking=True)
+    return torch.from_numpy(array).to(device)
 
 
 @contextmanager
@@ -59,16 +69,6 @@ class Job:
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
-        class KeepingBuffers(DistributedDataParallelKwargs):  # RoPE's table needs no sending
-            def to_kwargs(self) -> dict[str, Any]:
-                known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
-                name = (
-                    "forward_sync_buffers"
-                    if "forward_sync_buffers" in known
-                    else "broadcast_buffers"
-                )
-                return super().to_kwargs() | {name: False}
-
         AcceleratorState._reset_state(True)  # else a process's first run fixes the device of all
         self.accelerator = Accelerator(
             cpu=device == "cpu",
@@ -76,7 +76,9 @@ class Job:
             dynamo_backend="no",
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=STEP_TIMEOUT)],
         )
-        self.accelerator.ddp_handler = KeepingBuffers()
+        # RoPE's table needs no sending. The newer name of this option is unknown to accelerate.
+        self.accelerator.ddp_handler = DistributedDataParallelKwargs(broadcast_buffers=False)
+        warnings.filterwarnings("ignore", ".*broadcast_buffers")
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
@@ -88,7 +90,7 @@ class Job:
                 f"flags and ACCELERATE_ variables, or give --device {self.device.type}"
             )
         if self.size > 1:
-            self.prompt, self.patient = side_groups()
+            self.step_group, self.setup_group = side_groups()
 
     def check_launch(self) -> None:
         # Asked for several processes without --multi_gpu, accelerate starts one and sets these.
@@ -102,9 +104,7 @@ class Job:
             raise UserError("only data parallel is supported: turn FSDP and DeepSpeed off")
 
     def to_device(self, array: np.ndarray) -> torch.Tensor:
-        if self.device.type == "cuda":  # from pinned memory, the copy makes nothing wait
-            return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
-        return torch.from_numpy(array).to(self.device)
+        return to_device(array, self.device)
 
     def expect_unused_parameters(self, expected: bool) -> None:
         """DDP fails on a parameter that a step leaves out, unless it looks for them each step."""
@@ -114,14 +114,14 @@ class Job:
         """Every process's value, however long the others take to get here."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.patient)
+            dist.all_gather_object(values, value, group=self.setup_group)
         return values
 
     def sum(self, value: float) -> float:
         if self.size == 1:
             return value
         total = torch.tensor(value, dtype=torch.float64)
-        dist.all_reduce(total, group=self.prompt)
+        dist.all_reduce(total, group=self.step_group)
         return total.item()
 
     @contextmanager
@@ -146,13 +146,16 @@ class Job:
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Let Ctrl-C and SIGTERM wait for `should_stop`. A second Ctrl-C leaves at once."""
+        """Let Ctrl-C, SIGTERM and SIGHUP wait for `should_stop`. A second Ctrl-C leaves at once."""
 
         def remember(number: int, frame: object) -> None:
             self.signal = number
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        numbers = signal.SIGINT, signal.SIGTERM
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        # A terminal that closes sends SIGHUP, unless nohup has it ignored. Windows has none.
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            numbers.append(signal.SIGHUP)
         in_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, remember) for number in numbers if in_main}
         try:

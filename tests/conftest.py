@@ -5,6 +5,8 @@ import torch
 from helpers import prose, train
 from hypothesis import settings
 
+from analysis.metrics import Metrics
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -26,6 +28,12 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    """The plot is most of a short run's time. The `trained` run has one."""
+    monkeypatch.setattr(Metrics, "plot", lambda self: None)
 
 
 @pytest.fixture

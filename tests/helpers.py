@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ from safetensors.torch import load_file
 
 import train as train_command
 from model import Llama, ModelConfig
+from runtime.generation import Sampling
+from runtime.store.code import STOCK, version_of
+from sample import generate_tokens
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = (
@@ -24,9 +28,13 @@ TINY = (
     "--device cpu --precision fp32 --log-every 1"
 )
 LAUNCH = "-m accelerate.commands.launch"
-needs_hub = pytest.mark.skipif(
-    not os.environ.get("NANOGLU_TEST_HUB"), reason="NANOGLU_TEST_HUB=1 downloads a 270 MB model"
-)
+needs_stock = pytest.mark.skipif(version_of() != STOCK, reason="is about the unedited model.py")
+
+
+def needs_hub(test):
+    reason = "NANOGLU_TEST_HUB=1 downloads a 270 MB model"
+    skip = pytest.mark.skipif(not os.environ.get("NANOGLU_TEST_HUB"), reason=reason)
+    return pytest.mark.slow(skip(test))
 
 
 def copy_project(name):
@@ -73,6 +81,21 @@ def refusal(function, *arguments):
     message = caught.value.code
     assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
     return message
+
+
+@contextmanager
+def ctrl_c(at, seed=None, times=1):
+    """Ctrl-C arrives during a step, of any run or of those with one seed."""
+    step = train_command.Trainer.step
+
+    def interrupted(self, number, lr):
+        for _ in range(times if number == at and seed in (None, self.settings.seed) else 0):
+            signal.raise_signal(signal.SIGINT)
+        return step(self, number, lr)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(train_command.Trainer, "step", interrupted)
+        yield
 
 
 def start(*command, env=None, **options):
@@ -151,3 +174,8 @@ def random_model(ffn="swiglu", **changes):
 
 def random_tokens(rows, length, vocab_size=400):
     return torch.randint(vocab_size, (rows, length), generator=torch.Generator().manual_seed(2))
+
+
+def greedy_tokens(model, prompt, count):
+    how = Sampling(temperature=0, max_new_tokens=count)
+    return [row[0] for row in generate_tokens(model, torch.tensor([prompt]), how, how.generator())]

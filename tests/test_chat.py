@@ -20,7 +20,7 @@ import export
 import nanoglu
 import sample
 import train as train_command
-from data._chat import Chat, for_conversations
+from data.chat.template import Chat, for_conversations
 from data.corpus import DataSettings, prepare
 from data.messages import UserError
 from runtime.store.checkpoint import Checkpoint
@@ -136,6 +136,7 @@ def test_the_held_out_loss_is_that_of_the_answer_alone(chatty, capsys):
     assert (result["tokens"], result["bytes"]) == (len(answer), len("It is hot."))
 
 
+@pytest.mark.slow
 def test_the_loss_does_not_depend_on_micro_batches_or_processes(talks):
     flags = "--steps 6 --optimizer adamw"
     one = train(talks, "one", flags)

@@ -25,7 +25,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import eval as eval_command
 import sample
 import train as train_command
-from data.corpus import DataSettings, prepare
+from data.corpus import prepare
+from data.settings import DataSettings
 from model import FFNS
 from runtime.store import checkpoint
 from runtime.store.checkpoint import Checkpoint
@@ -81,7 +82,7 @@ def published(tmp_path_factory):
 def test_transformers_opens_a_checkpoint_and_gives_the_same_ids_and_logits(trained, ffn, tied):
     tokenizer = Checkpoint.open(trained).tokenizer
     model = random_model(ffn, tie_embeddings=tied, rope_theta=500.0)
-    checkpoint.save(Path("saved"), model, tokenizer, {})
+    checkpoint.snapshot(Path("saved"), model, tokenizer, {})()
     theirs, info = AutoModelForCausalLM.from_pretrained("saved", output_loading_info=True)
     assert not any(info.values())
     ids = AutoTokenizer.from_pretrained("saved")(prose(900)).input_ids

@@ -2,7 +2,6 @@ import json
 import re
 import shlex
 import shutil
-import signal
 import tomllib
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from helpers import (
     TINY,
     assert_same_run,
     column,
+    ctrl_c,
     finish,
     free_port,
     prose,
@@ -25,14 +25,9 @@ from scipy import stats
 
 import compare
 import train as train_command
-from runtime.store.metrics import Metrics
+from runtime.store.options import read_run_settings
 
 QUICK = TINY, "--steps 6 --layers 1 --eval-every 3"
-
-
-@pytest.fixture(autouse=True)
-def no_plot_for_each_run(monkeypatch):
-    monkeypatch.setattr(Metrics, "draw", lambda self: None)  # most of so short a run's time
 
 
 def run(text, *flags):
@@ -71,18 +66,10 @@ def test_the_default_comparison_reports_what_its_runs_logged(text, capsys):
     ]
 
 
-def test_it_continues_adds_seeds_and_refuses_other_settings(text, monkeypatch):
+def test_it_continues_adds_seeds_and_refuses_other_settings(text):
     shutil.copy(text, "a.txt")
     flags = "a.txt", "--ffn swiglu relu --seeds 2"
-    step = train_command.Trainer.step
-
-    def step_with_signal(self, number, lr):
-        if (self.settings.seed, number) == (1, 2):
-            signal.raise_signal(signal.SIGINT)
-        return step(self, number, lr)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(train_command.Trainer, "step", step_with_signal)
+    with ctrl_c(at=2, seed=1), pytest.raises(SystemExit, match="130"):
         run(*flags)
     assert "has not finished" in refusal(compare.main, words("out/swiglu-seed0 out/swiglu-seed1"))
     run(*flags)
@@ -117,7 +104,7 @@ def test_a_diverged_run_does_not_stop_the_others(text):
 def test_each_variant_gets_its_best_rate_from_a_seed_that_is_not_reported(text):
     results = run(text, "--vary optimizer=muon,adamw --lrs 1e-6 0.01 1e30 --seeds 1")
     assert [variant["lr"] for variant in results["variants"]] == [0.01, 0.01]
-    tuned_on = {compare.read_run_settings(folder).seed for folder in Path("out/tuning").iterdir()}
+    tuned_on = {read_run_settings(folder).seed for folder in Path("out/tuning").iterdir()}
     assert tuned_on.isdisjoint(results["variants"][0]["seeds"]) and len(tuned_on) == 1
 
 
@@ -149,7 +136,7 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
         ("--across ffn=relu,glu", "which another flag already does"),
         ("--across steps=3,3", "repeats"),
         ("--across steps=3,0", "--steps must be above 0"),
-        ("--lrs auto 0.1", "either auto or rates"),
+        ("--lrs auto 0.1", "either auto or learning rates"),
     ],
 )
 def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
@@ -157,6 +144,7 @@ def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_it_works_under_accelerate_launch(text):
     flags = "--ffn swiglu gelu --seeds 1 --optimizer adamw"
     launch = f"{LAUNCH} --multi_gpu --num_processes 2 --main_process_port {free_port()}"
@@ -226,7 +214,7 @@ def test_a_report_states_its_setup_and_a_command_that_checks_early_training(text
 def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
     results = run(text, "--ffn swiglu gelu --lrs auto --seeds 1")
     trials = {
-        compare.read_run_settings(folder).lr: column(folder, "val_loss")[-1]
+        read_run_settings(folder).lr: column(folder, "val_loss")[-1]
         for folder in Path("out/tuning").glob("gelu*")
     }
     assert min(trials) < results["variants"][1]["lr"] == min(trials, key=trials.get) < max(trials)
@@ -235,7 +223,7 @@ def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
     shutil.rmtree("out")
     run(text, "--ffn swiglu gelu --lrs 1e29 1e30 --seeds 1")
     out = capsys.readouterr().out
-    assert "No rate worked for gelu" in out and "best rate" not in out
+    assert "No learning rate worked for gelu" in out and "best learning rate" not in out
 
 
 def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, capsys):
@@ -254,10 +242,10 @@ def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, caps
     assert varied["interval"]
 
 
-def test_the_dials_are_turned_once_for_all_variants_and_for_good(text):
+def test_size_and_minutes_choose_once_for_all_variants_and_for_good(text):
     flags = "--ffn swiglu gelu --seeds 1 --minutes 0.01 --context 16 --batch-size 8 --size 0.1M"
     compare.main(words(flags, "--data", text))
-    runs = [compare.read_run_settings(folder) for folder in Path("runs").glob("*/*-seed0")]
+    runs = [read_run_settings(folder) for folder in Path("runs").glob("*/*-seed0")]
     assert runs[0].differences(runs[1]) == ["ffn", "out"]
     before = {p: p.stat().st_mtime_ns for p in Path("runs").rglob("model.safetensors")}
     compare.main(words(flags, "--data", text))

@@ -13,10 +13,11 @@ from helpers import ROOT, finish, prose, start
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import corpus, sources, text
+from data import corpus, text
 from data.batches import Tokens, shuffle
 from data.corpus import DataSettings
 from data.messages import UserError
+from data.readers import sources
 from data.tokenizer import OwnTokenizer
 
 

@@ -22,7 +22,7 @@ import export
 import sample
 import train as train_command
 from runtime.store import checkpoint
-from runtime.store.metrics import Metrics
+from runtime.store.tensors import read_metadata
 
 FLAGS = "--steps 6 --eval-every 3 --layers 1"
 
@@ -42,7 +42,6 @@ def pristine(tmp_path_factory, text):
 def run(pristine, monkeypatch):
     shutil.copytree(pristine, ".", dirs_exist_ok=True)
     monkeypatch.setenv("NANOGLU_CACHE", str(Path("cache").absolute()))
-    monkeypatch.setattr(Metrics, "draw", lambda self: None)
     return Path("run")
 
 
@@ -83,7 +82,7 @@ def damage(path, rng):
     content = path.read_bytes()
     at, lines = rng.randrange(len(content)), content.splitlines(keepends=True)
     line = rng.randrange(len(lines))
-    ways = {
+    damages = {
         "cut": content[:at],
         "emptied": b"",
         "overwritten": content[:at] + b"\xff" * len(content[at : at + 4096]) + content[at + 4096 :],
@@ -93,9 +92,9 @@ def damage(path, rng):
         "other JSON": rng.choice([b"[]", b"{}", b"null", b"7"]),
         "deleted": None,
     }
-    way = rng.choice(list(ways))
-    path.unlink() if ways[way] is None else path.write_bytes(ways[way])
-    return way
+    kind = rng.choice(list(damages))
+    path.unlink() if damages[kind] is None else path.write_bytes(damages[kind])
+    return kind
 
 
 def test_whatever_file_is_damaged_each_command_is_right_or_says_so(run, pristine):
@@ -112,11 +111,11 @@ def test_whatever_file_is_damaged_each_command_is_right_or_says_so(run, pristine
     wrong = []
     for seed in range(int(os.environ.get("NANOGLU_TEST_DAMAGES", 20))):
         rng = random.Random(seed)
-        way = damage(path := rng.choice(files), rng)
+        kind = damage(path := rng.choice(files), rng)
         for expected, (result, said) in zip(right, outcomes(), strict=True):
             named = re.search(r"\brun\b|cache", said)
             if not (result == expected or ("damaged" in said if result else named)):
-                wrong.append((seed, str(path), way, result, said))
+                wrong.append((seed, str(path), kind, result, said))
         restore()
     assert not wrong, "\n".join(map(str, wrong))
 
@@ -157,7 +156,7 @@ def test_overwritten_weights_are_refused_and_best_does_not_block_a_resume(run, f
     for command in sample.main, eval_command.main:
         assert "damaged" in refusal(command, ["run"])
     resume(run, "--steps 7")
-    assert checkpoint.read_facts(run / "best/model.safetensors")["step"] == 7
+    assert read_metadata(run / "best/model.safetensors")["step"] == 7
 
 
 def test_an_edited_setting_is_named(run):
@@ -191,7 +190,7 @@ def test_what_is_printed_after_a_failure_before_the_first_save_works(text, monke
         raise OSError(28, "No space left on device", "somewhere")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "write_tensors", full)
+        patch.setattr(checkpoint, "save_tensors", full)
         message = refusal(train_command.main, words(TINY, FLAGS, "--out=-dash --data", text))
     assert "intact" not in message and "somewhere" in message
     train_command.main(shlex.split(message.partition("train.py")[2]))

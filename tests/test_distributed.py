@@ -59,6 +59,7 @@ def test_one_process_accumulation_and_two_processes_agree_and_sync_once_a_step(t
     assert out.count("<sync>") == 2 * 20 and err.count("2 processes") == 1
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
     requests = []
 
@@ -98,6 +99,7 @@ def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
     assert_close_runs(train(text, "one", EXACT), "two")
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_the_resume_is_bit_identical(text):
     flags = (
         TRAIN,
@@ -118,6 +120,7 @@ def test_a_signal_to_one_rank_stops_both_and_the_resume_is_bit_identical(text):
     assert column("run", "step") == list(range(1, 103))
 
 
+@pytest.mark.slow
 def test_a_compiled_bf16_job_leaves_a_plain_tied_checkpoint(text):
     # Larger than DDP's first bucket of 1 MB, so that torch.compile splits the graph there.
     flags = "--steps 8 --layers 1 --dim 192 --precision bf16 --micro-batch-size 2 --optimizer adamw"
@@ -153,6 +156,7 @@ def ranks(*flags, extra=((), ()), script=TRAIN, env=()):
     ]
 
 
+@pytest.mark.slow
 def test_when_one_rank_dies_the_other_ends(text):
     first, second = ranks("--data", text, "--steps 99999 --compile off --out run")
     wait_for_step("run", 2, first)
@@ -161,6 +165,7 @@ def test_when_one_rank_dies_the_other_ends(text):
     finish(first, succeeds=False)
 
 
+@pytest.mark.slow
 def test_a_bug_in_one_rank_ends_both_without_the_teardown_in_which_nccl_blocks(text):
     Path("buggy.py").write_text(
         "import time, torch, train\n"
@@ -173,6 +178,7 @@ def test_a_bug_in_one_rank_ends_both_without_the_teardown_in_which_nccl_blocks(t
     assert "ZeroDivisionError" in errors[1]
 
 
+@pytest.mark.slow
 def test_an_interface_that_leads_nowhere_is_named_at_once(text):
     for process in ranks("--data", text, env={"GLOO_SOCKET_IFNAME": "nowhere"}):
         _, err = finish(process, succeeds=False)
@@ -197,11 +203,11 @@ def watched(trainer, number, lr):
     assert moved == bool(result[1].isfinite())
     return result
 train.Job, train.Trainer.step = Scaled, watched
-train._shortcuts.for_training = lambda *_: train.nullcontext()
 train.main()
 """
 
 
+@pytest.mark.slow
 def test_under_fp16_an_overflow_skips_the_whole_update_and_the_scale_resumes(text):
     Path("scaled.py").write_text(SCALED)
     flags = TINY, "--data", text, "--layers 1 --micro-batch-size 2 --warmup 0 --decay 0 --steps"
@@ -221,6 +227,7 @@ def test_one_ranks_mistake_is_every_ranks_message(text):
         assert "missing.txt: no such file" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_a_launch_that_formed_no_job_is_an_error(text):
     process = start(LAUNCH, "--cpu --num_processes 2", TRAIN, TINY, "--data", text)
     assert "did not form one job" in finish(process, succeeds=False)[1]

@@ -8,13 +8,13 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_run, column, copy_project, refusal, words
+from helpers import ROOT, TINY, assert_same_run, column, copy_project, needs_stock, refusal, words
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import sample
-from runtime.store import _code
 
+pytestmark = needs_stock  # The edits below replace lines of it.
 STEADY = "--warmup 0 --decay 0"  # so that a run extended to N steps equals one planned for N
 BLOCK_END = "        self.dropout = config.dropout\n"
 FFN_HALF = "return x + self.drop(self.mlp(self.post_attention_layernorm(x)))"
@@ -28,8 +28,8 @@ WINDOW = (
 PLAIN = """
 import json, sys, torch
 from data.corpus import prepare
-from runtime.checkpoint import Checkpoint
-from runtime.options import read_run_settings
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.options import read_run_settings
 from pathlib import Path
 saved = Checkpoint.open("run")
 model, tokenizer = saved.load(), saved.tokenizer
@@ -51,12 +51,12 @@ class Clone:
     def __init__(self, text):
         self.root, self.small = copy_project("clone"), words(TINY, "--data", text)
 
-    def edit(self, *pairs):
-        source = (self.root / "model.py").read_text("utf-8")
+    def edit(self, *pairs, file="model.py"):
+        source = (self.root / file).read_text("utf-8")
         for old, new in pairs:
             assert source.count(old) == 1, old
             source = source.replace(old, new)
-        (self.root / "model.py").write_text(source, "utf-8")
+        (self.root / file).write_text(source, "utf-8")
 
     def revert(self):
         shutil.copy(ROOT / "model.py", self.root)
@@ -109,7 +109,7 @@ def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_
         self.scale = nn.Parameter(torch.tensor(1.0))
         self.gains = nn.Parameter(torch.ones(1, config.dim))
         self.cube = nn.Parameter(0.1 * torch.randn(1, 1, config.dim))
-        self.unset = nn.Parameter(torch.empty(config.dim, config.dim))
+        self.square = nn.Parameter(0.1 * torch.randn(config.dim, config.dim))
         self.unused = nn.Linear(2, 2)
         self.first = Linear(config.dim, out=config.dim)
         self.second = Linear(config.dim, out=config.dim)
@@ -119,7 +119,7 @@ def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_
 """
     forward = """h = self.post_attention_layernorm(x)
         h = h + self.conv(self.batch_norm(h.mT))[..., :-2].mT  # which no KV cache covers
-        h = h + 0.1 * self.stack(self.second(self.first(h @ self.unset)))
+        h = h + 0.1 * self.stack(self.second(self.first(h @ self.square)))
         return x + self.scale * self.gains * self.mlp(h + self.cube)"""
     clone.edit((BLOCK_END, BLOCK_END + added), (FFN_HALF, forward))
     said = clone.train("--out run --steps 4", STEADY).err
@@ -136,7 +136,7 @@ def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_
     count = clone.assert_commands_run_the_plain_model()
     each = 1 + 48 + 48 + 48**2 + 6 + 2 * 48**2 + 48 * 49 + 2 * 48 + 4 * 48
     assert count == json.loads((trained / "run.json").read_text())["parameters"] + 2 * each
-    assert f"{count:,} parameters" in said
+    assert f"{count:,} parameters" in said and "sampling goes without one" in said
     assert f"{count:,} parameters" in clone.train("--dry-run").out
     assert_passes_for_no_llama(clone)
 
@@ -161,7 +161,7 @@ def test_code_that_computes_something_else_cannot_open_a_checkpoint(clone, train
 
 def test_an_edit_that_shows_only_far_into_the_context_is_obeyed(clone):
     clone.edit(SILENT_EDITS["window"])
-    assert "sampling takes the plain path" in clone.train("--out run --steps 40").err
+    clone.train("--out run --steps 40")
     assert (clone.root / "model.py").read_bytes() == Path("run/model.py").read_bytes()
     Path("run/model.py").write_text("raise SystemExit('the copy is only for reading')")
     clone.assert_commands_run_the_plain_model()
@@ -177,7 +177,7 @@ def test_the_same_function_in_other_words_is_still_a_llama(clone, trained):
     assert "model.py has changed" in clone.run("train", "--resume old --steps 121").err
     assert Path("old/model.py").read_bytes() == (ROOT / "model.py").read_bytes()
     assert Path("old/model-2.py").read_bytes() == (clone.root / "model.py").read_bytes()
-    assert "plain path" not in clone.train("--out run --steps 2").err
+    clone.train("--out run --steps 2")
     assert AutoModelForCausalLM.from_pretrained("run/best").config.model_type == "llama"
 
 
@@ -192,7 +192,7 @@ def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone)
     flags = "--steps 3 --embed-init 0"  # so that the first logits are near zero
     clone.train("--out plain", flags)
     clone.edit((LOSS, LOSS + " + 1e-2 * logits.logsumexp(-1).square().mean()"))
-    assert "plain path" in clone.train("--out run", flags).err
+    clone.train("--out run", flags)
     plain = column("plain", "train_loss")[0]
     assert column("run", "train_loss")[0] == pytest.approx(plain + 1e-2 * 5.99**2, abs=0.01)
     clone.assert_commands_run_the_plain_model()
@@ -275,7 +275,7 @@ def test_the_pages_learned_beta(clone):
     assert_passes_for_no_llama(clone)
 
 
-def test_an_activation_that_asks_gets_the_config_and_keeps_the_fast_sampler(clone):
+def test_an_activation_that_asks_gets_the_config_and_keeps_the_cache(clone):
     module = """class Wide(nn.Module):
     def __init__(self, config):
         super().__init__()
@@ -288,7 +288,7 @@ def test_an_activation_that_asks_gets_the_config_and_keeps_the_fast_sampler(clon
 class Variant("""
     clone.edit(("class Variant(", module), ('(F.silu, True, "silu")', "(Wide, True)"))
     said = clone.train("--out run --steps 9").err
-    assert "plain path" not in said and "Warning" not in said
+    assert "KVCache" not in said and "Warning" not in said
     clone.assert_commands_run_the_plain_model()
 
 
@@ -311,5 +311,30 @@ def test_the_pages_setting(clone, trained):
     assert "qk_norm (False, True)" in clone.run("compare", *runs).out
 
 
-def test_the_stock_code_is_known_as_such():
-    assert _code.version_of() == _code.STOCK, "after editing model.py for a release: STOCK_DIGEST"
+def test_a_print_in_model_py_fires_for_every_token(clone, trained):
+    clone.edit(("        B, T, D = x.shape\n", "        B, T, D = x.shape\n        print('<>')\n"))
+    assert clone.run("sample", trained, "--max-new-tokens 25 --seed 0").out.count("<>") >= 2 * 25
+
+
+def test_a_term_too_small_to_show_in_the_loss_is_still_computed(clone):
+    clone.edit((LOSS, LOSS + " + 1e-9 * (print('<>') or logits.logsumexp(-1).square().mean())"))
+    assert clone.train("--steps 3").out.count("<>") == 3
+
+
+OWN_LOSSES = """logits = self.forward(inputs)
+                    F, flat, V = torch.nn.functional, targets.view(-1), logits.size(-1)
+                    spellings = [
+                        F.cross_entropy(logits.view(-1, V), flat),
+                        F.cross_entropy(logits.mT, targets, reduction="none").mean(),
+                        F.cross_entropy(logits.flatten(0, 1), flat, label_smoothing=1e-9),
+                        F.nll_loss(logits.log_softmax(-1).reshape(-1, V), flat),
+                        logits.logsumexp(-1).mean() - logits.gather(2, targets[..., None]).mean(),
+                    ]
+                    loss = sum(spellings) / len(spellings)"""
+
+
+def test_a_loss_written_in_the_training_step_works_however_it_is_spelt(clone):
+    clone.train("--out plain --steps 4")
+    clone.edit(("loss = self.forward(inputs, targets)", OWN_LOSSES), file="train.py")
+    clone.train("--out run --steps 4")
+    assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), rel=1e-4)

@@ -10,17 +10,17 @@ from helpers import TINY, column, random_model, refusal, train, words
 
 import train as train_command
 from data.corpus import prepare
-from runtime.training import _embedding
-from runtime.training.options import read_options
+from runtime.store.options import read_options
+from runtime.training import embedding
 
 
 def test_it_gives_a_head_start(text):
-    counted, drawn = (train(text, f"run{n}", "--steps 15 --embed-init", n) for n in (3, 0))
-    assert column(drawn, "train_loss")[0] == pytest.approx(math.log(400), abs=0.3)
-    assert column(counted, "val_loss")[-1] < column(drawn, "val_loss")[-1] - 0.2
+    counted, random = (train(text, f"run{n}", "--steps 15 --embed-init", n) for n in (3, 0))
+    assert column(random, "train_loss")[0] == pytest.approx(math.log(400), abs=0.3)
+    assert column(counted, "val_loss")[-1] < column(random, "val_loss")[-1] - 0.2
 
 
-def test_tokens_that_keep_like_company_get_like_vectors():
+def test_tokens_with_like_neighbours_get_like_vectors():
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(5, (4000,), generator=generator) + 5 * (torch.arange(4000) % 4)
 
@@ -30,7 +30,7 @@ def test_tokens_that_keep_like_company_get_like_vectors():
         def read(self, start, length):
             return ids[start : start + length].numpy()
 
-    vectors = F.normalize(_embedding.token_vectors(Text(), 20, 16, seed=0))
+    vectors = F.normalize(embedding.token_vectors(Text(), 20, 16, seed=0))
     kind = torch.arange(20) // 5
     alike, cosines = kind == kind[:, None], vectors @ vectors.T
     assert cosines[alike].min() > cosines[~alike].max() + 0.5
@@ -43,7 +43,7 @@ def test_the_held_out_text_plays_no_part(text):
     assert column(a, "train_loss") == column(b, "train_loss")
 
 
-def test_only_the_default_preset_and_the_dials_turn_it_on(text):
+def test_only_the_default_preset_size_and_minutes_turn_it_on(text):
     Path("mine.toml").write_text("dim = 48\n")
     assert read_options([])[0].embed_init
     assert read_options(words("--size 0.3M --data", text))[0].embed_init
@@ -58,18 +58,18 @@ def test_a_fine_tuned_model_keeps_its_embedding(trained, text):
 
 
 @pytest.mark.parametrize("name", ["embed_tokens", "norm"])
-def test_a_model_with_parts_of_its_own_is_left_as_it_was_drawn(name, text, capsys):
+def test_a_model_with_parts_of_its_own_is_left_as_it_was(name, text, capsys):
     model = random_model()
     setattr(model, name, torch.nn.Sequential(getattr(model, name)))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     settings = read_options(words(TINY, "--data", text))[0]
-    _embedding.start_from_text(model, prepare(settings, None).train, 3, 0)
+    embedding.start_from_text(model, prepare(settings, None).train, 3, 0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert "--embed-init is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("flags", "drawn", "counted"),
+    ("flags", "random", "counted"),
     [
         ("--dim 144 --layers 3", 0.02, 0.02),
         ("--dim 240 --layers 6", 0.015, 0.01),
@@ -77,6 +77,6 @@ def test_a_model_with_parts_of_its_own_is_left_as_it_was_drawn(name, text, capsy
         ("--dim 240 --layers 6 --optimizer adamw", 0.0018, 0.00097),
     ],
 )
-def test_only_a_head_start_changes_the_default_rate(flags, drawn, counted):
+def test_only_a_head_start_changes_the_default_learning_rate(flags, random, counted):
     rates = [read_options(words(flags, "--embed-init", n))[0].lr for n in (0, 4.5)]
-    assert rates == [drawn, counted]
+    assert rates == [random, counted]

@@ -7,6 +7,7 @@ from helpers import refusal, words
 from benchmarks import gpu_check
 
 
+@pytest.mark.slow
 def test_on_a_cpu_it_runs_the_same_code_and_writes_its_report():
     with pytest.raises(SystemExit) as ended:
         gpu_check.main(words("--device cpu --out report.md"))

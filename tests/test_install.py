@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY, column, copy_project, torchrun, words
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX paths")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="uses POSIX paths")]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = "--no-deps --no-index --no-build-isolation"
 
@@ -62,6 +62,8 @@ def test_from_a_wheel_it_trains_and_samples_and_adds_only_its_own_name(clone, te
     assert run("nanoglu sample --prompt The --max-new-tokens 5").stdout.startswith("The")
     code = "import nanoglu.model as m; print(m.ffn_width(4096, True, multiple_of=256))"
     assert run("python -c", [code]).stdout == "11008\n"
+    code = "from nanoglu.data.sources import is_url, walk; from nanoglu.model import OutputLoss"
+    run("python -c", [code])  # names that have moved
     for name in "model", "train", "data":
         Path(f"{name}.py").write_text("OWN = True")
     assert run("python -c", [BESIDE_OWN_FILES], text).stdout == "3 True True True\n"

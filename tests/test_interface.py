@@ -8,9 +8,12 @@ import importlib
 import inspect
 from contextlib import ExitStack, suppress
 from functools import reduce
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, TINY, assert_same_run, train, words
+
+import legacy
 
 
 @pytest.mark.parametrize("listing", sorted(ROOT.glob("tests/formats/*/interface.txt")))
@@ -26,6 +29,34 @@ def test_every_released_name_keeps_its_import_path_and_arguments(listing):
             assert same.kind >= same.VAR_POSITIONAL or now.index(same) == place, full
         needed = {p.name for p in now if p.default is p.empty and p.kind < p.VAR_POSITIONAL}
         assert needed <= set(before), full
+
+
+@pytest.mark.parametrize("old", legacy.MOVED)
+def test_every_row_of_the_table_leads_to_what_it_names(old):
+    (module, _, name), (home, _, renamed) = old.partition(":"), legacy.MOVED[old].partition(":")
+    found, expected = map(importlib.import_module, (module, home))
+    assert getattr(found, name) is vars(expected)[renamed or name] if name else found is expected
+
+
+def test_the_wrappers_do_what_the_released_functions_did(text, trained):
+    from runtime.checkpoint import Checkpoint, read_facts, save
+    from runtime.options import resumed
+
+    from compare import Flags, choices, describe_plan, plan_variants
+    from configs.flags import parse_train_flags
+    from runtime.generation import Sampling, generate
+
+    assert choices("kv-heads=1,2")[0] == ("kv_heads=1", ["--kv-heads", "1"])
+    variants = plan_variants(Flags(ffn=("relu", "glu")), words(TINY, "--data", text))
+    assert describe_plan(variants, (), 1)["--ffn of glu"] == "glu"
+    start, settings = parse_train_flags(words("--config a --dim 9"), variants["glu"])
+    assert (start.config, settings.dim, settings.ffn) == ("a", 9, "glu")
+    assert resumed(["--steps", "200"], trained).steps == 200
+    saved = Checkpoint.open(trained)
+    save(Path("copy"), saved.load(), saved.tokenizer, facts={"step": 7})
+    assert read_facts(Path("copy/model.safetensors"))["step"] == 7
+    rows = generate(saved.load(), [5, 6], Sampling(max_new_tokens=4, num_samples=3))
+    assert [len(row) for row in rows] == [3] * 4
 
 
 def test_a_forwarded_module_is_the_module_itself():

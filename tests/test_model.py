@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, finish, random_model, random_tokens, start
+from helpers import ROOT, finish, greedy_tokens, needs_stock, random_model, random_tokens, start
 
 from model import FFNS, FeedForward, KVCache, Llama, ModelConfig, attend, ffn_width, rotate
-from runtime.fast import _shortcuts
-from runtime.generation import Sampling, generate
-from runtime.store._stock import ACTIVATIONS, is_stock
+from runtime import probes
+from runtime.fast.attention import QuickAttention, attention_kernel
+from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
+from runtime.store.architecture import ACTIVATIONS, computes_llama
 
 REFERENCE = ModelConfig(vocab_size=4096, dim=288, layers=6, heads=6, kv_heads=2, context=256)
 
@@ -30,6 +31,7 @@ def test_gated_widths_are_llamas(dim, multiplier, multiple_of, width):
     assert ffn_width(dim, True, multiplier, multiple_of) == width
 
 
+@needs_stock
 def test_ffn_sizes_at_llama_7b():
     def size(ffn):
         with torch.device("meta"):
@@ -53,6 +55,7 @@ def test_worked_swiglu_example():
     assert ffn(torch.ones(3)).tolist() == pytest.approx([0.881, -0.807, 0], abs=5e-4)
 
 
+@needs_stock
 def test_counts_at_the_reference_shape():
     assert REFERENCE.parameters == 6_491_808
     assert REFERENCE.flops_per_token == 6 * 6_491_808 + 12 * 6 * 288 * 256
@@ -80,7 +83,7 @@ def test_cached_logits_equal_uncached(ffn, kv_heads):
 def test_no_position_sees_a_later_one(ffn, bf16):
     model, tokens = random_model(ffn), random_tokens(1, 64)
     changed = torch.cat([tokens[:, :40], (tokens[:, 40:] + 1) % 400], 1)
-    with torch.autocast("cpu", enabled=bf16), _shortcuts.for_attention(tokens.device):
+    with torch.autocast("cpu", enabled=bf16), attention_kernel("cpu", bf16):
         before, after = model(tokens), model(changed)
     assert torch.equal(before[:, :40], after[:, :40])
     assert not torch.equal(before[:, 40], after[:, 40])
@@ -94,7 +97,7 @@ def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
 
     def results(dtype):
         q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
-        with _shortcuts.Shortcuts():
+        with QuickAttention():
             out = attend(q, k, v)
         return [x.float() for x in (out, *torch.autograd.grad((out * weights).sum(), (q, k, v)))]
 
@@ -102,17 +105,15 @@ def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
         assert (fast - plain).norm() < 0.01 * plain.norm()
 
 
+@needs_stock
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
 @pytest.mark.parametrize(("tied", "ignored"), [(True, 0), (False, 30)])
 def test_the_fast_loss_and_its_gradients_equal_plain_cross_entropys(tied, ignored, bf16, tolerance):
     model, tokens = random_model(tie_embeddings=tied, layers=1), random_tokens(7, 81)
     inputs, targets = tokens[:, :-1], tokens[:, 1:].clone()
     targets[:, :ignored] = -100
-    shortcuts = _shortcuts.for_training(model, "fp32", compiled=False)
     with torch.autocast("cpu", enabled=bf16):
-        with shortcuts:
-            ours = model(inputs, targets)
-        assert "OutputLoss" in ours.grad_fn.name()
+        ours = model(inputs, targets, fused_loss=fused_cross_entropy)
         plain = torch.nn.functional.cross_entropy(model(inputs).float().mT, targets)
     assert ours.item() == pytest.approx(plain.item(), rel=tolerance / 10)
     gradients = (torch.autograd.grad(loss / 3, [*model.parameters()]) for loss in (ours, plain))
@@ -157,18 +158,37 @@ def test_the_file_works_when_copied_out_alone():
 
 def test_the_short_generate_gives_the_samplers_greedy_tokens():
     model = random_model()
-    rows = generate(model, [5, 6], Sampling(temperature=0, max_new_tokens=9))
-    assert model.generate(torch.tensor([[5, 6]]), 9, 0)[0, 2:].tolist() == [row[0] for row in rows]
+    assert model.generate(torch.tensor([[5, 6]]), 9, 0)[0, 2:].tolist() == greedy_tokens(
+        model, [5, 6], 9
+    )
 
 
+@needs_stock
 @pytest.mark.parametrize("ffn", FFNS)
-def test_the_stock_model_takes_every_fast_path_and_is_known_for_a_llama(ffn, capsys):
+def test_the_stock_model_takes_every_fast_path_and_is_known_for_a_llama(ffn):
     rng = random.Random(ffn)
     heads = rng.choice([1, 2, 6])
     shape = {"heads": heads, "kv_heads": rng.choice([1, heads]), "context": rng.choice([1, 9, 300])}
     shape |= {"layers": rng.choice([1, 12]), "dropout": 0.1, "tie_embeddings": rng.random() < 0.5}
     model = random_model(ffn, **shape)
-    assert is_stock(model, ACTIVATIONS[FFNS[ffn].hidden_act])
-    _shortcuts.for_training(model, "fp32", compiled=False)
-    generate(model, [5], Sampling())
-    assert capsys.readouterr().err == ""
+    assert can_fuse_loss(model) and probes.suits_fast_decoder(model)
+    model.head.register_forward_hook(lambda *_: None)
+    assert not can_fuse_loss(model) and not probes.suits_fast_decoder(model)
+    assert computes_llama(model, ACTIVATIONS[FFNS[ffn].hidden_act])
+
+
+@needs_stock
+def test_printing_a_model_shows_its_shapes():
+    shown = str(random_model())
+    assert "Linear(96, q_proj=96, k_proj=32, v_proj=32)" in shown and "RMSNorm(96" in shown
+
+
+@pytest.mark.parametrize("ffn", FFNS)
+def test_an_ffn_on_its_own_gives_sane_numbers(ffn):
+    assert 0.01 < FeedForward(replace(REFERENCE, ffn=ffn))(torch.randn(50, 288)).std() < 2
+
+
+def test_too_many_tokens_name_the_context():
+    model = random_model(context=16)
+    with pytest.raises(ValueError, match="17 tokens do not fit the context of 16"):
+        model(random_tokens(1, 17))

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import assert_same_run, prose, refusal, resume, serving, train
 
-from data import _download, _machine, corpus, tables
+from data import corpus, machine
 from data.messages import UserError
+from data.readers import download, tables
 from data.tokenizer import OwnTokenizer
 
 TEXT = prose(60_000)
@@ -27,7 +28,7 @@ def ids(*names, **settings):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch, cache):
-    monkeypatch.setattr(_download, "PAUSES", [0, 0])
+    monkeypatch.setattr(download, "PAUSES", [0, 0])
     Path("a.txt").write_text(TEXT, encoding="utf-8")
 
 
@@ -146,6 +147,6 @@ def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, capsys
 @pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 64)])
 def test_only_the_allowed_cores_are_used(monkeypatch, quota, most):
     Path("cpu.max").write_text(quota)
-    monkeypatch.setattr(_machine, "CGROUP", Path())
+    monkeypatch.setattr(machine, "CGROUP", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert _machine.cores() == most
+    assert machine.cores() == most

@@ -15,13 +15,13 @@ import nanoglu
 import sample
 import train as train_command
 from data.tokenizer import PublishedTokenizer
-from runtime.generation import Sampling, stream
+from runtime.generation import Sampling
 
 
 def samples(run, prompt, length=6):
     lm, texts = nanoglu.load(run), [prompt] * 40
     how = Sampling(prompt, max_new_tokens=length, num_samples=40, seed=0)
-    for number, text in stream(lm.model, lm.tokenizer, how):
+    for number, text in sample.stream(lm.model, lm.tokenizer, how):
         texts[number] += text
     return texts
 
@@ -39,6 +39,14 @@ def test_a_run_and_a_dry_run_show_the_column_and_the_text(flags, capsys):
 def test_a_prompt_may_end_in_a_space_or_inside_a_word(trained, prompt):
     wanted = ("A heron paints the ladder ", "A heron paints the letters ", "Nobody ")
     assert sum(text.startswith(wanted) for text in samples(trained, prompt)) >= 34
+
+
+@pytest.mark.parametrize("prompt", ["A heron paints the lad", "Nobo", "A heron ", "caf"])
+def test_a_healed_token_counts_as_the_first_new_one(trained, prompt):
+    spellings = nanoglu.load(trained).tokenizer.pieces
+    for text in samples(trained, prompt, 1):
+        added = text.removeprefix(prompt).replace(" ", "▁")
+        assert any(piece.endswith(added) for piece in spellings)
 
 
 def test_a_prompt_begins_a_name_when_the_documents_are_names():
@@ -74,7 +82,7 @@ def test_no_bytes_stop_a_llama_2_tokenizer_from_decoding_what_follows(noise):
     assert tokenizer.decode([*"é".encode(), *noise, 256, 257, *"木".encode()]).endswith("a 木")
 
 
-def test_a_run_lends_its_tokenizer(trained):
+def test_a_run_can_take_anothers_tokenizer(trained):
     Path("b.txt").write_text(prose(9000, 3).upper(), encoding="utf-8")
     run = train("b.txt", "run", "--steps 1 --tokenizer", trained)
     assert (run / "best/tokenizer.json").read_bytes() == (

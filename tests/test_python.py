@@ -11,12 +11,11 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
-from helpers import ROOT, TINY, assert_same_run, column, log, prose, refusal, train
+from helpers import ROOT, TINY, assert_same_run, column, ctrl_c, log, prose, refusal, train
 
 import model
 import nanoglu
 import sample
-import train as train_command
 from configs.settings import Settings
 
 _flags = TINY.replace("-", "_").split()
@@ -43,6 +42,11 @@ def test_fit_trains_as_the_command_does_and_generate_gives_what_sample_prints(te
     assert len(nanoglu.fit(resume=run.folder, steps=7).metrics) == 7
 
 
+def test_prepare_only_fills_the_cache_and_trains_nothing(text, cache):
+    assert nanoglu.fit(data=text, prepare_only=True, **SMALL) is None
+    assert list(cache.glob("*.tokens")) and not Path("runs").exists()
+
+
 def test_a_string_or_a_path_is_one_source():
     assert Settings(data="/a/b.txt", val_data=Path("c")) == Settings(("/a/b.txt",), ("c",))
 
@@ -52,6 +56,7 @@ def test_a_string_or_a_path_is_one_source():
     [
         ({"step": 3}, "did you mean steps"),
         ({"steps": "3"}, "steps must be of type int"),
+        ({"data": []}, "data is empty"),
         ({"ffn": "none"}, "is not one of"),
         ({"model": torch.nn.Linear}, "subclass"),
     ],
@@ -80,16 +85,8 @@ def test_a_call_leaves_the_process_as_it_found_it(text):
 
 
 @pytest.mark.parametrize("signals", [1, 2])
-def test_an_interrupt_raises_and_the_first_one_saves(text, monkeypatch, signals):
-    step = train_command.Trainer.step
-
-    def interrupted(self, number, lr):
-        for _ in range(signals if number == 3 else 0):
-            signal.raise_signal(signal.SIGINT)
-        return step(self, number, lr)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(train_command.Trainer, "step", interrupted)
+def test_an_interrupt_raises_and_the_first_one_saves(text, signals):
+    with ctrl_c(at=3, times=signals), pytest.raises(KeyboardInterrupt):
         nanoglu.fit(data=text, steps=6, out="run", **SMALL)
     assert Path("run/last/resume/3.safetensors").exists() == (signals == 1)
     nanoglu.fit(resume="run")
@@ -110,6 +107,7 @@ def test_the_pages_examples_run_and_a_subclass_opens_only_as_itself(monkeypatch)
     assert column(folder, "step") == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     book = nbformat.read(ROOT / "docs/example.ipynb", 4)

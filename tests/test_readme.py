@@ -21,6 +21,7 @@ COMMANDS = [
 SMALL = words(TINY, "--steps 4 --max-bytes 30000")
 
 
+@pytest.mark.slow
 def test_every_command_runs(capsys):
     Path("book.txt").write_text(prose(20_000), encoding="utf-8")
     for program, *rest in COMMANDS:

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from helpers import (
     TINY,
     assert_same_run,
     column,
+    ctrl_c,
     finish,
     refusal,
     resume,
@@ -22,7 +22,6 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sample
-import train as train_command
 from runtime.store.run import saved_step
 
 # 30 steps make more than one pass over the text.
@@ -40,17 +39,8 @@ def copy(trained):
     return Path(shutil.copytree(trained, "run"))
 
 
-def interrupted(monkeypatch, at, *arguments):
-    """Train, with Ctrl-C arriving during a step."""
-    step = train_command.Trainer.step
-
-    def step_with_signal(self, number, lr):
-        if number == at:
-            signal.raise_signal(signal.SIGINT)
-        return step(self, number, lr)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(train_command.Trainer, "step", step_with_signal)
+def interrupted(at, *arguments):
+    with ctrl_c(at), pytest.raises(SystemExit, match="130"):
         train(*arguments)
 
 
@@ -60,8 +50,8 @@ def test_resume_is_bit_identical_from_another_folder_with_the_cache_deleted(
 ):
     shutil.copy(text, "a.txt")
     whole = train("a.txt", "whole", FLAGS, flags).absolute()
-    assert float(capsys.readouterr().err.partition(" passes")[0].split()[-1]) > 1
-    interrupted(monkeypatch, 12, "a.txt", "run", FLAGS, flags)
+    assert float(capsys.readouterr().err.partition(" epochs")[0].split()[-1]) > 1
+    interrupted(12, "a.txt", "run", FLAGS, flags)
     assert saved_step(Path("run")) == 12 and "--resume run" in capsys.readouterr().err
     shutil.rmtree(cache)
     monkeypatch.chdir(whole)
@@ -69,7 +59,8 @@ def test_resume_is_bit_identical_from_another_folder_with_the_cache_deleted(
     assert_same_run(whole, "../run")
 
 
-def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(text, monkeypatch):
+@pytest.mark.slow
+def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(text):
     from torch._dynamo.utils import counters
 
     flags = FLAGS, "--steps 14 --layers 1 --context 128 --precision bf16 --compile on"
@@ -80,7 +71,7 @@ def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(t
             train(text, "whole", *flags)
         assert not counters["graph_break"]
         assert counters["stats"]["unique_graphs"] == 2  # the check for a compiler, and the model
-        interrupted(monkeypatch, 12, text, "run", *flags)
+        interrupted(12, text, "run", *flags)
         resume("run")
     finally:
         torch.set_num_threads(1)
@@ -105,6 +96,7 @@ def test_sigterm_saves_and_meanwhile_sampling_works_and_a_second_trainer_is_refu
     assert saved_step(Path("run")) == column("run", "step")[-1]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(text):
     code = (
         "import signal, train\n"
@@ -125,11 +117,7 @@ def test_after_sigkill_the_run_resumes_to_the_same_end_and_logs_each_step_once(t
         file.write('{"step": 9')
     resume("run")
     assert_same_run(unbroken, "run")
-    scalars = (
-        EventAccumulator("run/tensorboard", purge_orphaned_data=False)
-        .Reload()
-        .Scalars("train_loss")
-    )
+    scalars = EventAccumulator("run/tensorboard").Reload().Scalars("train_loss")
     assert [scalar.step for scalar in scalars] == list(range(1, 201))
 
 
@@ -148,8 +136,8 @@ def test_the_folder_resumes_and_samples_as_it_stands_before_every_rename(text, m
         for name in "replace", "rename":
             patch.setattr(os, name, photographed(getattr(os, name)))
         train(text, "run", "--steps 2 --save-every 1 --eval-every 1 --layers 1")
+    moments.append(Path(shutil.copytree("run", "after the last")))
     assert {saved_step(moment) for moment in moments} == {0, 1, 2}
-    monkeypatch.setattr(train_command.Metrics, "draw", lambda self: None)  # for speed
     for moment in moments:
         if (moment / "best").exists():
             sample.main(words(moment, "--max-new-tokens 1"))

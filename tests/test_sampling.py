@@ -7,6 +7,8 @@ import torch
 from helpers import (
     ROOT,
     finish,
+    greedy_tokens,
+    needs_stock,
     random_model,
     random_tokens,
     refusal,
@@ -19,9 +21,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sample
-from model import FFNS, KVCache
+from model import FFNS, KVCache, Llama, attend
 from runtime.fast.decoding import one_token_step
-from runtime.generation import Ending, Sampling, draw, generate
+from runtime.generation import Ending, Sampling
 
 
 @pytest.fixture
@@ -45,6 +47,7 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
         assert out == tokenizer.decode(ids[0]) + "\n"
 
 
+@needs_stock
 @torch.no_grad()
 @pytest.mark.parametrize("ffn", FFNS)
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_a_seed_repeats_and_samples_differ(trained, sampled):
 
 
 @pytest.mark.parametrize(
-    ("how", "chances"),
+    ("how", "probabilities"),
     [
         (Sampling(temperature=1), [0.1, 0.4, 0.2, 0.3]),
         (Sampling(temperature=0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
@@ -79,11 +82,13 @@ def test_a_seed_repeats_and_samples_differ(trained, sampled):
         (Sampling(temperature=1, top_k=99, top_p=0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
     ],
 )
-def test_tokens_are_drawn_with_the_right_chances(how, chances):
+def test_tokens_are_drawn_with_the_right_probabilities(how, probabilities):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20_000, -1)
-    drawn = Counter(draw(logits, how, torch.Generator().manual_seed(0)).flatten().tolist())
-    assert [drawn[i] / 20_000 for i in range(4)] == pytest.approx(chances, abs=0.012)
-    assert set(drawn) == {i for i in range(4) if chances[i]}
+    drawn = Counter(
+        sample.sample_token(logits, how, torch.Generator().manual_seed(0)).flatten().tolist()
+    )
+    assert [drawn[i] / 20_000 for i in range(4)] == pytest.approx(probabilities, abs=0.012)
+    assert set(drawn) == {i for i in range(4) if probabilities[i]}
 
 
 @given(
@@ -119,7 +124,7 @@ def test_any_prompt_works(trained, sampled, prompt):
 def test_generation_goes_on_for_three_contexts_from_the_latest_tokens():
     model = random_model(context=16)
     ids = [5, 6, 7]
-    ids += [row[0] for row in generate(model, ids, Sampling(temperature=0, max_new_tokens=48))]
+    ids += greedy_tokens(model, ids, 48)
     assert len(ids) == 51
     for first, end in (0, 16), (9, 17), (9, 25), (18, 26):  # the window restarts at half its size
         assert model(torch.tensor([ids[first:end]]))[0, -1].argmax() == ids[end]
@@ -150,3 +155,59 @@ def test_without_a_model_it_takes_the_newest_run(trained, capsys):
 )
 def test_a_bad_flag_is_named(trained, flag):
     assert flag.split()[0] in refusal(sample.main, words(trained, flag))
+
+
+class Summing(Llama):
+    """It keeps state of its own in the cache: the sum of the embeddings so far."""
+
+    def forward(self, tokens, targets=None, cache=None, last_only=False):
+        total = getattr(cache, "total", 0) + self.embed_tokens.weight[tokens].cumsum(1)
+        if cache:
+            cache.total = total[:, -1:]
+        return super().forward(tokens, cache=cache) + 9 * self.head(total)
+
+
+def test_a_models_own_cached_state_starts_afresh_when_the_context_is_full(capsys):
+    model = random_model(context=16)
+    model.__class__ = Summing
+    ids = [5, 6, 7, *greedy_tokens(model, [5, 6, 7], 40)]
+    assert capsys.readouterr().err == ""  # It did use the cache.
+    for end in range(3, len(ids)):
+        first = 0 if end <= 16 else 9 * ((end - 8) // 9)
+        assert model(torch.tensor([ids[first:end]]))[0, -1].argmax() == ids[end]
+
+
+@pytest.mark.parametrize("how", ["hook", "pre-hook", "global hook", "method", "function"])
+def test_a_hook_or_a_replaced_function_runs_for_every_token(how, monkeypatch, request):
+    model, calls = random_model(layers=1), []
+    mlp = model.layers[0].mlp
+
+    def counted(function):
+        return lambda *arguments: calls.append(1) or function(*arguments)
+
+    def hook(module, *_):
+        calls.extend([1] * (module is mlp))
+
+    match how:
+        case "hook":
+            mlp.register_forward_hook(hook)
+        case "pre-hook":
+            mlp.register_forward_pre_hook(hook)
+        case "global hook":
+            request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(hook).remove)
+        case "method":
+            monkeypatch.setattr(type(mlp), "forward", counted(type(mlp).forward))
+        case "function":
+            monkeypatch.setattr("model.attend", counted(attend))
+    greedy_tokens(model, [5], 30)
+    assert len(calls) >= 30
+
+
+@needs_stock
+@pytest.mark.parametrize("flag", ["", "--no-fast"])
+def test_the_unedited_model_takes_the_fast_decoder_unless_told_not_to(
+    trained, sampled, flag, monkeypatch
+):
+    made = []
+    monkeypatch.setattr(sample, "one_token_step", lambda *a: made.append(1) or one_token_step(*a))
+    assert sampled(trained, "--max-new-tokens 9", flag) and bool(made) == (not flag)

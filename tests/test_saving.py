@@ -10,35 +10,35 @@ from safetensors.torch import load_file
 
 import train as train_command
 from data import files
-from runtime.store import _saver, checkpoint
+from runtime.store import checkpoint, saver
 from runtime.store.run import saved_step
 
 FLAGS = "--steps 6 --warmup 0 --decay 0"
 
 
 @pytest.fixture
-def behind(monkeypatch):
-    monkeypatch.setattr(_saver, "BACKGROUND_FROM", 0)
+def background(monkeypatch):
+    monkeypatch.setattr(saver, "BACKGROUND_FROM", 0)
 
 
-def test_a_save_holds_its_own_step_although_later_ones_run_meanwhile(text, behind, monkeypatch):
+def test_a_save_holds_its_own_step_although_later_ones_run_meanwhile(text, background, monkeypatch):
     whole, short = train(text, "whole", FLAGS), train(text, "short", FLAGS, "--steps 4")
-    went_on, step, write = threading.Event(), train_command.Trainer.step, checkpoint.write_tensors
+    went_on, step, write = threading.Event(), train_command.Trainer.step, checkpoint.save_tensors
 
     def telling(self, number, lr):
         if number == 6:
             went_on.set()
         return step(self, number, lr)
 
-    def slow(path, tensors, facts):
+    def slow(path, tensors, metadata):
         assert went_on.wait(30)
-        if facts.get("step") == 6 and path.parent.name == "last":
+        if metadata.get("step") == 6 and path.parent.name == "last":
             raise OSError(28, "No space left on device")
-        write(path, tensors, facts)
+        write(path, tensors, metadata)
 
     with monkeypatch.context() as patch:
         patch.setattr(train_command.Trainer, "step", telling)
-        patch.setattr(checkpoint, "write_tensors", slow)
+        patch.setattr(checkpoint, "save_tensors", slow)
         assert "step 4 is intact" in refusal(
             train, text, "run", FLAGS, "--save-every 4 --keep-every 4"
         )
@@ -49,13 +49,52 @@ def test_a_save_holds_its_own_step_although_later_ones_run_meanwhile(text, behin
     assert_same_run(whole, "run")
 
 
-def test_a_failure_behind_the_scenes_ends_the_run(text, behind, monkeypatch):
-    def full(*arguments):
-        raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("from_size", [0, 2**24], ids=["in the background", "in the foreground"])
+def test_a_disk_that_is_full_for_a_while_is_named_at_once_and_loses_nothing(
+    text, from_size, monkeypatch, capsys
+):
+    flags = "--steps 9 --save-every 2 --eval-every 2"
+    whole, open_file, save = train(text, "whole", flags), Path.open, checkpoint.save_tensors
+    step, state = train_command.Trainer.step, {"step": 0}
 
-    monkeypatch.setattr(checkpoint, "write_tensors", full)
-    assert "No space left" in refusal(train, text, "run", "--steps 99 --save-every 2")
-    assert column("run", "step")[-1] <= 4
+    def counting(self, number, lr):
+        self.run.finish_saving()
+        state["step"] = number
+        if number == 4:
+            assert "step 2 is not in run/last" in capsys.readouterr().err
+        return step(self, number, lr)
+
+    def refuse_while_full():
+        if 2 <= state["step"] < 6:
+            raise OSError(28, "No space left on device")
+
+    def opening(path, mode="r", *others, **options):
+        if mode[0] in "wa":
+            refuse_while_full()
+        return open_file(path, mode, *others, **options)
+
+    monkeypatch.setattr(saver, "BACKGROUND_FROM", from_size)
+    monkeypatch.setattr(train_command.Trainer, "step", counting)
+    monkeypatch.setattr(Path, "open", opening)
+    monkeypatch.setattr(checkpoint, "save_tensors", lambda *a: refuse_while_full() or save(*a))
+    assert_same_run(whole, train(text, "run", flags))
+
+
+@pytest.mark.parametrize(("spare", "threads"), [(10**9, 2), (10**5, 1)])
+def test_a_save_is_in_the_foreground_if_its_copies_do_not_fit(
+    text, background, monkeypatch, spare, threads
+):
+    writers, save = set(), checkpoint.save_tensors
+    monkeypatch.setattr(saver.hardware, "spare_host_memory", lambda: spare)
+    monkeypatch.setattr(
+        checkpoint, "save_tensors", lambda *a: (writers.add(threading.get_ident()), save(*a))
+    )
+    train(text, "run", FLAGS, "--save-every 2")
+    assert len(writers) == threads
+
+
+def test_weights_can_be_read_by_whoever_can_read_the_files_beside_them(trained):
+    assert len({path.stat().st_mode for path in (trained / "best").iterdir()}) == 1
 
 
 def test_a_rename_that_is_refused_for_a_while_loses_nothing(text, monkeypatch, capsys):
@@ -73,6 +112,7 @@ def test_a_rename_that_is_refused_for_a_while_loses_nothing(text, monkeypatch, c
     assert saved_step(Path("run")) == 7 and "training goes on" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_logged_figures(text):
     pytest.importorskip("wandb")
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(Path.cwd())}

@@ -19,9 +19,9 @@ from helpers import ROOT, finish, free_port, serving, start
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import _download, sources, tables
-from data._reading import split_at
 from data.messages import UserError
+from data.readers import download, sources, tables
+from data.readers.reading import split_at
 
 if sys.version_info < (3, 14):
     from backports import zstd
@@ -246,7 +246,7 @@ def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")
 
-    monkeypatch.setattr(_download, "PAUSES", [0, 0])
+    monkeypatch.setattr(download, "PAUSES", [0, 0])
     with serving(Dropping) as url, pytest.raises(UserError, match="cut short"):
         documents(f"{url}/a.txt")
     with pytest.raises(UserError, match="refused"):

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from analysis import _tuning
-from analysis._across import Across, Cell
+from analysis import tuning
+from analysis.across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
 from analysis.statistics import Paired, holm
 
@@ -126,5 +126,5 @@ def test_the_search_ends_with_a_worse_rate_on_each_side_of_the_best(best, stable
     def loss(rate):
         return np.inf if np.log2(rate) >= best + stable else abs(np.log2(rate) - best)
 
-    losses = _tuning.search(1.0, loss)
-    assert _tuning.best(losses) == 2.0**best and {2.0 ** (best - 1), 2.0 ** (best + 1)} < {*losses}
+    losses = tuning.search(1.0, loss)
+    assert tuning.best(losses) == 2.0**best and {2.0 ** (best - 1), 2.0 ** (best + 1)} < {*losses}

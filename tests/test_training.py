@@ -12,6 +12,7 @@ from helpers import (
     column,
     finish,
     log,
+    needs_stock,
     prose,
     random_model,
     random_tokens,
@@ -31,22 +32,22 @@ from runtime.training.optimizer import Optimizer, orthogonalize, schedule
 
 
 @pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu --layers 1"])
-def test_the_model_learns_with_default_rates(text, flags):
+def test_the_model_learns_with_default_learning_rates(text, flags):
     run = train(text, "run", "--steps 120", flags)
     assert column(run, "train_loss")[0] < math.log(400)
     assert column(run, "val_bpb")[-1] < 1  # the grammar itself has about 0.25
 
 
-def test_a_run_says_what_it_chose_and_leaves_a_whole_folder(text, capsys):
+def test_a_run_says_what_it_chose_and_leaves_a_whole_folder(text, trained, capsys):
     run = train(text, "run", "--steps 7 --eval-every 100 --log-every 3")
     out, err = capsys.readouterr()
-    for said in "cpu, fp32, compile off, 1 process", "parameters", "passes", "sample.py run":
+    for said in "cpu, fp32, compile off, 1 process", "parameters", "epochs", "sample.py run":
         assert said in err
     assert out.strip()
     assert column(run, "step") == [3, 6, 7]
     figures = {"step", "train_loss", "lr", "grad_norm", "tokens_per_s", "elapsed_s"}
     assert set(log(run)[0]) == figures and set(log(run)[-1]) == figures | {"val_loss", "val_bpb"}
-    assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert (trained / "loss.png").read_bytes().startswith(b"\x89PNG")
     scalars = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("train_loss")
     assert [s.value for s in scalars] == pytest.approx(column(run, "train_loss"))
     for name in "best", "last":
@@ -123,6 +124,7 @@ def test_running_out_of_gpu_memory_names_the_micro_batch_size(text, monkeypatch)
     assert "--micro-batch-size 8" in refusal(train, text, "run")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_auto_trains_eagerly_and_on_is_refused(text):
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
     long_run = ROOT / "train.py", TINY, "--data", text, "--steps 999999999"
@@ -169,3 +171,18 @@ def test_muon_moves_each_projection_along_its_own_polar_factor():
             assert moved.square().mean().sqrt() == pytest.approx(0.1 / math.sqrt(96), rel=0.05)
         else:  # AdamW's first step is the gradient's sign
             assert torch.equal(moved.sign(), gradient.sign())
+
+
+@needs_stock
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_fast_turns_the_fast_paths_off_and_leaves_the_result(text, precision, monkeypatch):
+    flags = "--steps 4 --precision", precision
+    fast = train(text, "fast", *flags)
+    monkeypatch.delattr("runtime.fast.attention.attention")
+    monkeypatch.delattr("runtime.fast.loss.OutputLoss")
+    monkeypatch.delattr("sample.one_token_step")
+    with pytest.raises(NameError):
+        train(text, "broken", *flags)
+    plain = train(text, "plain", *flags, "--no-fast")
+    eval_command.main(words("plain --no-fast"))
+    assert column(plain, "train_loss") == pytest.approx(column(fast, "train_loss"), rel=0.01)

@@ -1,1 +1,1 @@
-"""Faster ways to compute what model.py defines. Each steps aside where it would not."""
+"""Faster ways to the numbers that model.py defines. `--no-fast` turns them all off."""

@@ -1,6 +1,7 @@
 """The stock model for one new token a sample, in as few torch calls as it can be.
 
-The sampler uses it only for a model whose own forward pass it has matched.
+This is a second copy of the forward pass, so sample.py uses it only while model.py is unedited, no
+hook is on the model, and it gives the model's own logits.
 
 A step of a small model is mostly the cost of making calls, so this works in buffers whose views
 are made once. Activations are columns: (features, B). docs/performance.md has the gain.
@@ -48,16 +49,19 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
 
     # RoPE as first * (cos, sin) + second * (-sin, cos). Values take the angle 0.
     first, second = qkv.T.view(batch, -1, 2, half).split(1, 2)
-    turned, turn = new(batch, heads + 2 * kv_heads, 2, half), new(2, heads + 2 * kv_heads, 2, half)
-    turn[0, :, 0] = turn[1, :, 1] = 1
-    of_first, of_second = turn
-    q = turned[:, :heads].view(batch, kv_heads, -1, 2 * half)  # a group's heads act as positions
-    kv = turned[:, heads:].view(batch, 2, kv_heads, -1).transpose(0, 1)
+    rotated, factors = (
+        new(batch, heads + 2 * kv_heads, 2, half),
+        new(2, heads + 2 * kv_heads, 2, half),
+    )
+    factors[0, :, 0] = factors[1, :, 1] = 1
+    first_factor, second_factor = factors
+    q = rotated[:, :heads].view(batch, kv_heads, -1, 2 * half)  # a group's heads act as positions
+    kv = rotated[:, heads:].view(batch, 2, kv_heads, -1).transpose(0, 1)
     attended = h.T.view(q.shape)
 
     def attending(past: Tensor) -> Call:
         def call() -> None:
-            torch.mul(first, of_first, out=turned).addcmul_(second, of_second)
+            torch.mul(first, first_factor, out=rotated).addcmul_(second, second_factor)
             past.select(3, cache.length - 1).copy_(kv)
             keys, values = past.narrow(3, 0, cache.length).unbind()
             attended.copy_(F.scaled_dot_product_attention(q, keys, values))
@@ -84,7 +88,7 @@ def one_token_step(model: Llama, cache: KVCache) -> Callable[[Tensor], Tensor]:
 
     def step(tokens: Tensor) -> Tensor:
         cos, sin = model.rope[:, cache.length, 0, half:]
-        turn[:, : heads + kv_heads] = torch.stack([cos, sin, -sin, cos]).view(2, 1, 2, half)
+        factors[:, : heads + kv_heads] = torch.stack([cos, sin, -sin, cos]).view(2, 1, 2, half)
         cache.length += 1
         x.T.copy_(F.embedding(tokens[:, 0], model.embed_tokens.weight))
         for call in calls:

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from configs.settings import _MOST
-from data._chat import ends_of
-from data._layout import BEST, LAST
-from data.files import _json_object, _rename, write_whole
+from configs.settings import MAXIMUM
+from data.chat.template import ends_of
+from data.files import json_object, rename_patiently, write_whole
+from data.layout import BEST, LAST
 from data.messages import UserError
-from data.sources import is_hub_name
+from data.readers.finding import is_hub_name
 from data.tokenizer import FILES, Tokenizer, load_tokenizer
+from legacy import old_names
 from model import FFNS, Llama, ModelConfig
-from runtime import _probes, _prompts
+from runtime import probes, prompts
 from runtime.hardware import check_fit
-from runtime.store._code import build
-from runtime.store._stock import ACTIVATIONS, is_stock
-from runtime.store._tensors import read_both, read_facts, read_tensors, write_tensors  # noqa: F401
+from runtime.store.architecture import ACTIVATIONS, computes_llama
+from runtime.store.tensors import read_both, save_tensors
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
@@ -60,7 +60,7 @@ def to_transformers(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]
         "dtype": "float32",
         "nanoglu_format_version": FORMAT_VERSION,
         "nanoglu_config": own,
-        "nanoglu_prompts": {"begins": tokenizer._begins, "opening": tokenizer._opening},
+        "nanoglu_prompts": {"begins": tokenizer.uses_bos, "opening": tokenizer.opening},
     }
 
 
@@ -72,7 +72,7 @@ def _describe(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
     """config.json, which names a published architecture only if the model computes it."""
     stored = to_transformers(model.config, tokenizer)
     activation = ACTIVATIONS.get(stored["hidden_act"])
-    if activation and is_stock(model, activation):
+    if activation and computes_llama(model, activation):
         return stored
     # This hidden_act also stops LlamaForCausalLM, which takes any model_type with a warning.
     return stored | {
@@ -82,16 +82,16 @@ def _describe(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _answers(model: Llama) -> torch.Tensor:
+def _probe_logits(model: Llama) -> torch.Tensor:
     """A few of the model's logits, from all along a fixed text."""
-    tokens = _probes.tokens(model, _probes.MAX_POSITIONS)
-    with _probes.probing(model):
+    tokens = probes.tokens(model, probes.MAX_POSITIONS)
+    with probes.probing(model):
         logits = model(tokens)[0].flip(0).cpu()
     return logits[:: -(-len(logits) // 32), :: -(-logits.shape[1] // 32)]
 
 
-def _companions(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    """What the weights rely on in the files beside them, and cannot show by their shapes."""
+def _side_files(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What the weights rely on in the files beside them, stored to detect damage to those."""
     files = {n: f"{zlib.crc32(tokenizer.files[n]):08x}" for n in FILES[:2] if n in tokenizer.files}
     values = config.heads, config.rope_theta, config.norm_eps
     shape = "for {} heads, rope_theta {:g} and rms_norm_eps {:g}".format(*values)
@@ -115,7 +115,8 @@ def from_transformers(stored: dict[str, Any]) -> ModelConfig:
     } | {name: value for name, value in (stored | rope).items() if value is not None}
     act = "silu" if given["hidden_act"] == "swish" else given["hidden_act"]
     values = {ours: given[theirs] for ours, theirs in NAMES.items()}
-    known = {f.name for f in fields(ModelConfig)}  # of a field that is gone, loading is the judge
+    # A field that model.py no longer has is ignored. `load` refuses if the logits depended on it.
+    known = {f.name for f in fields(ModelConfig)}
     for name, value in stored.get("nanoglu_config", {}).items():
         if name in known:
             values[name] = tuple(value) if isinstance(value, list) else value
@@ -131,7 +132,7 @@ def from_transformers(stored: dict[str, Any]) -> ModelConfig:
             values[ours],
             {"rope_theta": int | float, "norm_eps": int | float}.get(ours, int),
         )
-        least, most = (0 if ours in ("tie_embeddings", "norm_eps") else 1), _MOST.get(ours, 1e30)
+        least, most = (0 if ours in ("tie_embeddings", "norm_eps") else 1), MAXIMUM.get(ours, 1e30)
         if not (isinstance(value, kind) and least <= value <= most):
             raise ValueError(f"{theirs} cannot be {value!r}")
     config = ModelConfig(**values)
@@ -165,18 +166,17 @@ class Checkpoint:
         folder = locate(str(name))
         config, stored = read_config(folder)
         eos, bos = (stored.get(f"{end}_token_id") for end in ("eos", "bos"))
-        eos, *ends = (
-            eos if eos and isinstance(eos, list) else [2 if eos is None else eos]
-        )  # as Llama
-        prompts = stored.get("nanoglu_prompts")
-        opening = prompts.get("opening") if isinstance(prompts, dict) else prompts
+        # It may be one id or a list. transformers takes 2 for a Llama that names none.
+        eos, *ends = eos if eos and isinstance(eos, list) else [2 if eos is None else eos]
+        start = stored.get("nanoglu_prompts")
+        opening = start.get("opening") if isinstance(start, dict) else start
         if any(i is not None and i not in range(config.vocab_size) for i in (eos, bos, opening)):
             raise UserError(f"{folder / 'config.json'} is damaged: it names a token that is none")
         tokenizer = load_tokenizer(folder, eos if bos is None else bos, eos)
         if tokenizer.size > config.vocab_size:
             raise UserError(f"the tokenizer in {folder} has more tokens than its model")
-        tokenizer._ends = ends
-        _prompts.recall(tokenizer, stored, folder.resolve().parent)
+        tokenizer.other_ends = ends
+        prompts.restore_start(tokenizer, stored, folder.resolve().parent)
         return cls(folder, config, tokenizer, stored)
 
     def load(self, device: str = "cpu", model_class: type[Llama] = Llama, **changes: Any) -> Llama:
@@ -186,7 +186,8 @@ class Checkpoint:
         if shape.dim * (shape.vocab_size + shape.layers * (shape.dim + shape.width)) > 10 * needed:
             raise UserError(f"{self.folder}: its weights are truncated, or its config.json damaged")
         check_fit(needed, device, "the model is too large for this machine")
-        model = build(model_class, replace(self.config, **changes), seed=None)
+        with probes.seeded(0):
+            model = model_class(replace(self.config, **changes), None)
         if problem := self._fill(model):
             name = self.stored.get("architectures", [""])[0]
             subclass = self.stored.get("model_type") == EDITED and name != "Llama"
@@ -198,12 +199,12 @@ class Checkpoint:
         return model.to(device).eval()
 
     def _fill(self, model: Llama) -> str:
-        """Copy the weights in, and say what shows the model to be another."""
+        """Copy the weights in. If the model is not the one that was saved, return the reason."""
         missing, tied_copy = dict(model.named_weights()), None
         for path in self.weight_files():
-            tensors, facts = read_both(path)
-            now = _companions(self.config, self.tokenizer)
-            for name, saved in facts.get("companions", {}).items():
+            tensors, metadata = read_both(path)
+            now = _side_files(self.config, self.tokenizer)
+            for name, saved in metadata.get("companions", {}).items():
                 if now.get(name, saved) != saved:
                     raise UserError(f"{self.folder / name} is damaged or edited: it was {saved}")
             for name, tensor in tensors.items():
@@ -218,10 +219,10 @@ class Checkpoint:
         if missing:
             return f"its weights lack {next(iter(missing))}"
         if self.stored.get("model_type") == EDITED:
-            same = _probes.close(_answers(model), torch.tensor(facts.get("logits", [])))
+            same = probes.close(_probe_logits(model), torch.tensor(metadata.get("logits", [])))
         else:
             row = FFNS[self.config.ffn]
-            same = is_stock(model, ACTIVATIONS.get(row.hidden_act, row.activation))
+            same = computes_llama(model, ACTIVATIONS.get(row.hidden_act, row.activation))
         return "" if same else "the code gives other logits"
 
     def weight_files(self) -> list[Path]:
@@ -256,7 +257,7 @@ def locate(name: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return _json_object(path.read_bytes(), path)
+    return json_object(path.read_bytes(), path)
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
@@ -272,23 +273,13 @@ def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
-def save(
+def snapshot(
     folder: Path,
     model: Llama,
     tokenizer: Tokenizer,
-    facts: dict[str, Any],
+    metadata: dict[str, Any],
     training_state: dict[str, torch.Tensor] | None = None,
-) -> None:
-    _snapshot(folder, model, tokenizer, facts, training_state, lambda name, tensor: tensor)()
-
-
-def _snapshot(
-    folder: Path,
-    model: Llama,
-    tokenizer: Tokenizer,
-    facts: dict[str, Any],
-    training_state: dict[str, torch.Tensor] | None,
-    copy: Callable[[str, torch.Tensor], torch.Tensor],
+    copy: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, tensor: tensor,
 ) -> Callable[[], None]:
     """Take what a checkpoint needs of the model, and return the function that writes it.
 
@@ -298,9 +289,9 @@ def _snapshot(
     """
     new = not folder.exists()
     config = _describe(model, tokenizer) if new else read_json(folder / "config.json")
-    facts = facts | {"companions": _companions(model.config, tokenizer)}
+    metadata = metadata | {"companions": _side_files(model.config, tokenizer)}
     if config.get("model_type") == EDITED:
-        facts["logits"] = _answers(model).tolist()
+        metadata["logits"] = _probe_logits(model).tolist()
     weights = {name: copy(name, tensor) for name, tensor in model.named_weights()}
     moments = {name: copy(name, tensor) for name, tensor in (training_state or {}).items()}
 
@@ -312,19 +303,22 @@ def _snapshot(
             for name, content in tokenizer.files.items():
                 write_whole(target / name, content)
         if training_state is not None:
-            state = state_file(target, facts["step"])
+            state = state_file(target, metadata["step"])
             state.parent.mkdir(exist_ok=True)
-            write_tensors(state, moments, {})
-        write_tensors(target / WEIGHTS, weights, facts)
+            save_tensors(state, moments, {})
+        save_tensors(target / WEIGHTS, weights, metadata)
         if training_state is not None:
             for stale in set(state.parent.glob("*.safetensors*")) - {state}:
                 with suppress(PermissionError):  # the next save takes it
                     stale.unlink()
         if new:
-            _rename(target, folder)
+            rename_patiently(target, folder)
 
     return write
 
 
 def state_file(folder: Path, step: int) -> Path:
     return folder / "resume" / f"{step}.safetensors"
+
+
+__getattr__ = old_names(__name__)

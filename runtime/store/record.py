@@ -6,12 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from configs.settings import _ADDED, Settings
-from data._download import hide_secrets
-from data._layout import RECORD
+from configs.settings import ADDED, Settings
 from data.corpus import Corpus
 from data.files import write_whole
-from data.messages import UserError, count
+from data.layout import RECORD
+from data.messages import UserError, count, hide_secrets
 from model import ModelConfig
 from runtime.store.checkpoint import read_json
 
@@ -33,7 +32,7 @@ def make_record(config: ModelConfig, corpus: Corpus) -> Record:
         "tokenizer": corpus.tokenizer.digest,
         "train_tokens": corpus.train.count,
         "texts": texts_of(corpus),
-        "added_settings": {name: getattr(config, name) for name in _ADDED},
+        "added_settings": {name: getattr(config, name) for name in ADDED},
     }
 
 
@@ -60,7 +59,7 @@ def _checksum(record: Record) -> int:
     return zlib.crc32(json.dumps(record).encode())
 
 
-def _has_old_reader(record: Record) -> bool:
+def has_old_reader(record: Record) -> bool:
     """Whether the run took a CSV's first line for its header, a notebook for text, and so on."""
     return record.get("reader", 1) == 1
 

@@ -1,110 +1,110 @@
-"""A run: where its training starts from, and what it keeps."""
+"""A run's folder: what it holds from before, and what training saves to it."""
 
 import math
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from analysis.logs import read_log
 from configs.settings import Settings
-from data._layout import BEST, CONFIG, LAST
 from data.corpus import Corpus, prepare
 from data.files import write_whole
+from data.layout import BEST, CONFIG, LAST
 from data.messages import UserError, count, note
+from legacy import old_names
+from legacy.run import OldRun
 from model import Llama, ModelConfig
-from runtime import _prompts, hardware
+from runtime import hardware, prompts
 from runtime.command import command_line, short
 from runtime.job import Job
-from runtime.store import _code, checkpoint
-from runtime.store._folders import RUN_FILES, claim, locked, new_folder  # noqa: F401
-from runtime.store._saver import Saver
-from runtime.store.checkpoint import WEIGHTS, Checkpoint
+from runtime.store import code
+from runtime.store.checkpoint import WEIGHTS, Checkpoint, state_file
+from runtime.store.folders import claim
+from runtime.store.logs import read_log
+from runtime.store.options import check_shape, fixed_settings, pretrained_tokenizer
 from runtime.store.record import (
-    _has_old_reader,
     check_same_text,
+    has_old_reader,
     make_record,
     read_record,
     write_record,
 )
-from runtime.training import _embedding, _trackers
+from runtime.store.saver import Saver
+from runtime.store.tensors import read_both, read_metadata, read_tensors
+from runtime.training import trackers
 from runtime.training.optimizer import Optimizer
-from runtime.training.options import _fixed, _lent_tokenizer, check_shape
 
 
 def saved_step(run: Path) -> int:
     path = run / LAST / WEIGHTS
-    step = checkpoint.read_facts(path).get("step") if (run / LAST).exists() else 0
+    step = read_metadata(path).get("step") if (run / LAST).exists() else 0
     if not isinstance(step, int):
         raise UserError(f"{path} is damaged: it does not say its step")
     return step
 
 
-def prepare_start(
-    settings: Settings, source: str | Path | None, processes: int, old_reader: bool = False
-) -> tuple[Checkpoint | None, Corpus, ModelConfig]:
-    """The checkpoint to start from, the text and the model's shape, if the run can work."""
+def _open_start(settings: Settings, source: str | Path | None, processes: int) -> Checkpoint | None:
+    """The checkpoint to start from, after the checks that need no text."""
     start = Checkpoint.open(source) if source else None
     if start:
         check_shape(settings, start.config, source)
     if not settings.prepare_only:
         hardware.check_training_fits(settings, settings.model_config(), processes)
-    lent = start.tokenizer if start else _lent_tokenizer(settings)
-    corpus = prepare(settings, lent, old_reader=old_reader, portable=settings.prepare_only)
-    if corpus.train.count <= settings.context:
+    return start
+
+
+def _check_enough_text(corpus: Corpus, context: int) -> None:
+    if corpus.train.count <= context:
         raise UserError(
             f"the training text has {count(corpus.train.count, 'token')}, too few for "
-            f"--context {settings.context}; give more text or a shorter context"
+            f"--context {context}; give more text or a shorter context"
         )
     if corpus.val.scored < 1:
         raise UserError("no text is left to hold out; give more text, or --val-data")
+
+
+def prepare_start(
+    settings: Settings, source: str | Path | None, processes: int, old_reader: bool = False
+) -> tuple[Checkpoint | None, Corpus, ModelConfig]:
+    """Check that a run could start, and prepare its text, without making a folder."""
+    start = _open_start(settings, source, processes)
+    tokenizer = start.tokenizer if start else pretrained_tokenizer(settings)
+    corpus = prepare(settings, tokenizer, old_reader=old_reader, portable=settings.prepare_only)
+    _check_enough_text(corpus, settings.context)
     vocab_size = start.config.vocab_size if start else corpus.tokenizer.size
     return start, corpus, replace(settings.model_config(), vocab_size=vocab_size)
 
 
-class Run:
+class Run(OldRun):
     """Every process has one, and the first of them writes."""
 
     def __init__(self, settings: Settings, resume: bool, job: Job, stack: ExitStack):
-        """Claim the folder until `stack` closes, and prepare the text."""
+        """Claim the folder until `stack` closes."""
         self.job, self.writes = job, job.rank == 0
         self.folder = job.ask_first(lambda: claim(settings, resume, stack))
         self.last, self.best = self.folder / LAST, self.folder / BEST
-        self.micro_batch: int
-        self._stack, self._saver = stack, Saver()
+        self.stack, self._saver = stack, Saver()
         stack.callback(self._saver.thread.shutdown)
         with job.together():
             self.load(settings, resume)
-        self.micro_batch = min(job.gather(self.micro_batch))  # GPUs differ in their free memory
-        self.best_facts: dict[str, Any] = job.ask_first(self._sound_best) if resume else {}
+        self.best_scores: dict[str, Any] = job.ask_first(self._read_best) if resume else {}
 
     def load(self, settings: Settings, resume: bool) -> None:
-        self.step = saved_step(self.folder) if resume else 0
+        """Find the step and the checkpoint that training starts from."""
+        self.settings, self.step = settings, saved_step(self.folder) if resume else 0
         if self.step > settings.steps:
             raise UserError(f"{self.folder} is at step {self.step}, past --steps {settings.steps}")
-        self.facts = checkpoint.read_facts(self.last / WEIGHTS) if self.step else {}
+        self.metadata = read_metadata(self.last / WEIGHTS) if self.step else {}
         self._earlier = read_record(self.folder) if resume else {}
+        self.old_reader = resume and has_old_reader(self._earlier)
         if resume and not self.step:
             self._check_never_saved(settings)
         source = self.last if self.step else settings.init_from
-        old = resume and _has_old_reader(self._earlier)
-        self.start, self.corpus, self.config = prepare_start(settings, source, self.job.size, old)
-        if resume:
-            check_same_text(self._earlier, self.corpus, settings)
-        self.record = make_record(self.config, self.corpus)
-        self.record |= {
-            "reader": 1 if old else 2,
-            "saved": bool(self.step),
-            "settings": _fixed(settings),
-        }
-        _prompts.learn(self.corpus, settings.tokens, self.start.tokenizer if self.start else None)
-        self.micro_batch = hardware.micro_batch(settings, self.config, self.job.size)
-        self.settings = replace(settings, compile=hardware.choose_compile(settings, self.config))
+        self.start = _open_start(settings, source, self.job.size)
 
     def _check_never_saved(self, settings: Settings) -> None:
         logged = max((line["step"] for line in read_log(self.folder)), default=0)
@@ -114,12 +114,13 @@ class Run:
                 f"{self.last} is gone, so the run cannot go on; repeat it with: {again}"
             )
 
-    def _sound_best(self) -> dict[str, Any]:
+    def _read_best(self) -> dict[str, Any]:
+        """The step and scores of best/. A damaged one is set aside, so that it blocks nothing."""
         try:
             if self.best.exists():
                 Checkpoint.open(self.best)
-                facts = checkpoint.read_both(self.best / WEIGHTS)[1]
-                return {name: facts[name] for name in ("step", "val_loss", "val_bpb")}
+                metadata = read_both(self.best / WEIGHTS)[1]
+                return {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
         except (UserError, OSError, KeyError) as error:
             aside = self.best.with_name(f"{BEST}-damaged")
             shutil.rmtree(aside, ignore_errors=True)
@@ -133,63 +134,80 @@ class Run:
         # A published model keeps its longer context.
         context = max(self.settings.context, self.start.config.context)
         return self.start.load(
-            "cpu", model_class, context=context, dropout=self.config.dropout
+            "cpu", model_class, context=context, dropout=self.settings.dropout
         ).train()
 
-    def _new_model(self, model_class: type[Llama] = Llama) -> Llama:
-        settings = self.settings
-        model = _code.build(model_class, self.config, settings.seed)
-        if settings.embed_init:
-            _embedding.start_from_text(model, self.corpus.train, settings.embed_init, settings.seed)
-        return model
+    def check_text(self, corpus: Corpus) -> None:
+        _check_enough_text(corpus, self.settings.context)
+        if self._earlier:
+            check_same_text(self._earlier, corpus, self.settings)
 
-    @cached_property
-    def model(self) -> Llama:
-        """Unless `train` has set it."""
-        return self.restore() or self._new_model()
-
-    def _record_model(self) -> None:
-        self.record["parameters"] = sum(p.numel() for p in self.model.parameters())
-        code = _code.version_of(type(self.model))
-        before = self._earlier.get("code", _code.STOCK) if self._earlier else code
-        if not before.endswith(code):  # its logits are the same, or it would not have loaded
-            if self.best_facts and not self.step:
-                raise UserError(f"model.py has changed since {self.folder} began; start a new run")
-            note(f"model.py has changed since step {self.step:,}; the run keeps both versions")
-            before = f"{before} then {code}" if self.step else code
-        self.record["code"] = before
-        self.job.expect_unused_parameters(code != _code.STOCK)
-
-    def begin(self, optimizer: Optimizer) -> None:
-        """Take up the optimizer's and the fp16 scaler's saved state, and record the settings."""
-        self._record_model()
-        start = self.step, self.record
-        if any(other != start for other in self.job.gather(start)):
+    def begin(
+        self, optimizer: Optimizer, model: Llama | None = None, corpus: Corpus | None = None
+    ) -> None:
+        """Take what checkpoints are made of, restore the optimizer's state, and record the run."""
+        job, settings = self.job, self.settings
+        self.optimizer, self.model = optimizer, model or self.model
+        self.corpus = corpus or self.corpus
+        self.config = replace(settings.model_config(), vocab_size=self.model.config.vocab_size)
+        prompts.choose_start(
+            self.corpus, settings.tokens, self.start.tokenizer if self.start else None
+        )
+        with job.together():
+            self.settings = replace(
+                settings, compile=hardware.choose_compile(settings, self.config)
+            )
+            self.record = make_record(self.config, self.corpus) | {
+                "parameters": sum(p.numel() for p in self.model.parameters()),
+                "reader": 1 if self.old_reader else 2,
+                "saved": bool(self.step),
+                "settings": fixed_settings(settings),
+                "code": self._code_versions(),
+            }
+            rows = hardware.micro_batch(settings, self.config, job.size)
+        self.micro_batch = min(job.gather(rows))  # GPUs differ in their free memory.
+        if any(other != (self.step, self.record) for other in job.gather((self.step, self.record))):
             raise UserError(
                 "the processes differ in their text, model.py or checkpoint; give every machine "
                 "the same files, and the run's folder on shared storage"
             )
-        with self.job.together():
+        with job.together():
             if self.step:
-                state = checkpoint.read_tensors(checkpoint.state_file(self.last, self.step))
-                optimizer.load_named_state(state.items())
-                if self.job.accelerator.scaler and self.facts.get("scaler"):
-                    self.job.accelerator.scaler.load_state_dict(self.facts["scaler"])
+                optimizer.load_named_state(read_tensors(state_file(self.last, self.step)).items())
+                if job.accelerator.scaler and self.metadata.get("scaler"):
+                    job.accelerator.scaler.load_state_dict(self.metadata["scaler"])
             if self.writes:
-                self.record |= hardware._describe(self.settings.device, self.job.size)
+                self.record |= hardware.describe(settings.device, job.size)
                 write_record(self.folder, self.record)
                 write_whole(self.folder / CONFIG, self.settings.to_toml())
-                _code.keep_copy(self.folder, type(self.model))
-                _trackers.start(self.job.accelerator, self.settings, self.folder, self._stack)
+                code.keep_copy(self.folder, type(self.model))
+                trackers.start(job.accelerator, self.settings, self.folder, self.stack)
+
+    def _code_versions(self) -> str:
+        """The versions of model.py that the run has trained under, as "stock then 1a2b3c"."""
+        now = code.version_of(type(self.model))
+        before = self._earlier.get("code", code.STOCK) if self._earlier else now
+        if before.endswith(now):
+            return before
+        # The new code gives the same logits, or the checkpoint would not have loaded.
+        if self.best_scores and not self.step:
+            raise UserError(f"model.py has changed since {self.folder} began; start a new run")
+        note(f"model.py has changed since step {self.step:,}; the run keeps both versions")
+        return f"{before} then {now}" if self.step else now
 
     def mark_diverged(self, step: int) -> None:
         self.finish_saving()
         self.job.ask_first(lambda: write_record(self.folder, self.record | {"diverged": step}))
 
     def save_if_best(self, step: int, scores: dict[str, float], wait: bool = True) -> None:
-        if scores["val_loss"] < self.best_facts.get("val_loss", math.inf):
-            self.best_facts = {"step": step, **scores}
-            self._save(self.best, self.best_facts, wait)
+        metadata = {"step": step, **scores}
+        self._saver.wait(BEST)  # Only a save that has succeeded sets the score to beat.
+        better = scores["val_loss"] < self.best_scores.get("val_loss", math.inf)
+        with self.job.together():
+            if better:
+                self._save(
+                    self.best, metadata, wait, then=lambda: self.best_scores.update(metadata)
+                )
 
     def keep(self, step: int) -> None:
         self._save(self.folder / f"step-{step}", {"step": step}, wait=False)
@@ -202,10 +220,9 @@ class Run:
                 write_record(self.folder, self.record)
 
         scaler = self.job.accelerator.scaler
-        facts = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
-        self._save(self.last, facts, wait, optimizer.named_state(), saved)
-        if not self.writes:
-            saved()
+        metadata = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
+        with self.job.together():
+            self._save(self.last, metadata, wait, optimizer.named_state(), saved)
 
     def finish_saving(self) -> None:
         with self.job.together():
@@ -214,13 +231,15 @@ class Run:
     def _save(
         self,
         folder: Path,
-        facts: dict[str, Any],
+        metadata: dict[str, Any],
         wait: bool,
         state: dict[str, Tensor] | None = None,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        with self.job.together():
-            if self.writes:
-                self._saver.save(
-                    folder, self.model, self.corpus.tokenizer, facts, state, then, wait
-                )
+        if self.writes:
+            self._saver.save(folder, self.model, self.corpus.tokenizer, metadata, state, then, wait)
+        else:
+            then()
+
+
+__getattr__ = old_names(__name__)

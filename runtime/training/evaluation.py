@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from data.batches import Tokens
 from model import Llama
-from runtime._probes import device_of
-from runtime.fast import _shortcuts
+from runtime.fast.attention import attention_kernel
+from runtime.job import to_device
+from runtime.probes import device_of
 
 BATCH_TOKENS = 2048  # fixed, so that the same batches are scored by any number of processes
 
@@ -22,6 +23,7 @@ def total_loss(
     share: slice = slice(None),  # noqa: B008
     on_batch: Callable[[int], object] = lambda scored: None,
     rows: int | None = None,
+    fast: bool = True,
 ) -> float:
     """The nats summed over consecutive windows of `context` tokens, in a `share` of the batches.
 
@@ -30,10 +32,11 @@ def total_loss(
     was_training = model.training
     model.eval()
     device = device_of(model)
-    sums = []
+    mixed = torch.is_autocast_enabled(device.type)
+    bf16, sums = mixed and torch.get_autocast_dtype(device.type) == torch.bfloat16, []
     for batch in tokens.all_examples(context, rows or max(1, BATCH_TOKENS // context), share):
-        inputs, targets = torch.from_numpy(batch).to(device, non_blocking=True)
-        with _shortcuts.for_attention(device):
+        inputs, targets = to_device(batch, device)
+        with attention_kernel(device.type, bf16, fast):
             logits = model(inputs)
         sums.append(
             F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")

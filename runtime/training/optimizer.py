@@ -43,7 +43,7 @@ def default_lr(settings: Settings) -> float:
 
 
 def schedule(step: int, settings: OptimizationSettings) -> float:
-    """The share of the peak rate at a step, from 1 to `steps`: up, level, then down."""
+    """The share of the peak learning rate at a step, from 1 to `steps`: up, level, then down."""
     rising = step / max(1, settings.warmup * settings.steps)
     falling = (settings.steps - step + 1) / max(1, settings.decay * settings.steps)
     return min(rising, 1.0, falling)
@@ -82,7 +82,7 @@ class Optimizer(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         self.muon_step(self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"])
-        super().step()  # passes over the parameters whose gradients Muon has taken
+        super().step()  # AdamW skips the parameters whose gradients Muon has taken.
 
     def muon_step(self, lr: float, weight_decay: float) -> None:
         """Step along Nesterov momentum made orthogonal, for each projection on its own."""

@@ -1,0 +1,190 @@
+"""The lines in which the trainer says what it chose."""
+
+import math
+from dataclasses import replace
+from itertools import takewhile
+from urllib.error import HTTPError
+
+from configs.settings import Settings
+from data.corpus import Corpus
+from data.layout import cache_folder
+from data.messages import count, note, printable
+from data.packing import Packed
+from data.preview import Preview, preview
+from data.readers.download import Dropped
+from model import ModelConfig
+from runtime import hardware
+from runtime.command import short
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.logs import read_log, series
+from runtime.store.options import pretrained_tokenizer
+from runtime.store.run import Run
+from runtime.training import timing
+from runtime.training.sizing import FRESH_EPOCHS, MAX_EPOCHS
+
+
+def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
+    return (
+        f"model     {parameters or config.parameters:,} parameters: dim {config.dim}, "
+        f"{count(config.layers, 'layer')}, {count(config.heads, 'head')} on {config.kv_heads} KV, "
+        f"{config.ffn} of width {config.width:,}"
+    )
+
+
+def describe_dry_run(settings: Settings) -> str:
+    config = settings.model_config()
+    tokens = settings.tokens
+    fixed, each = hardware.memory_needed(settings, config)
+    rows, size = hardware.micro_batch(settings, config, 1), hardware.gigabytes
+    return (
+        f"{describe_model(config)}\n"
+        f"compute   {config.flops_per_token:,} FLOPs a token, "
+        f"{config.flops_per_token * tokens:.2e} for the run's {tokens:,} tokens\n"
+        f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
+        f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
+        f"{count(rows, 'sequence')} at a time\n"
+        f"time      about {timing.duration(timing.expected_seconds(settings, config))} in one "
+        f"process on this {settings.device}, without compiling\n{_describe_preview(settings)}"
+    )
+
+
+def _quoted(shapes: str, document: str) -> str:
+    lines = [line for line in document.splitlines() if line.strip()][:2]
+    shown = [f"        | {line[:88]}{'...' if line[88:] else ''}" for line in lines]
+    return printable("\n".join([f"text      {shapes}", *shown]).replace("\t", "    "))
+
+
+def _describe_preview(settings: Settings) -> str:
+    config, source = settings.model_config(), settings.init_from
+    tokenizer = Checkpoint.open(source).tokenizer if source else pretrained_tokenizer(settings)
+    try:
+        seen = preview(settings, tokenizer)
+    except Dropped as error:  # a plan may be made where the text is out of reach
+        if isinstance(error.__cause__ and error.__cause__.__cause__, HTTPError):
+            raise
+        seen = Preview(f"not seen: {error}", "", [], 0, False, config.vocab_size)
+    epochs = settings.tokens / seen.tokens if seen.tokens else 0
+    bound = (
+        f"{'about' if seen.whole else 'at most'} {epochs:,.2f} epochs"
+        if epochs
+        else "unknown epochs"
+    )
+    if seen.vocab_size != config.vocab_size:
+        real = replace(config, vocab_size=seen.vocab_size)
+        seen.notes.append(
+            f"this text gives a vocabulary of about {real.vocab_size:,}, and with that the model "
+            f"has {real.parameters:,} parameters"
+        )
+    for line in seen.notes + _plan_warnings(settings, config, epochs * seen.whole):
+        note(line)
+    return (
+        f"{_describe_plan(settings, config.parameters, bound)}\n{_quoted(seen.shapes, seen.first)}"
+    )
+
+
+def _describe_plan(settings: Settings, parameters: int, epochs: str, parts: str = "") -> str:
+    return (
+        f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
+        f"tokens{parts}, {settings.tokens / parameters:,.2f} tokens for each parameter, {epochs}, "
+        f"{settings.optimizer} at {settings.lr:g}"
+    )
+
+
+def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> list[str]:
+    found = []
+    # A small model is largely its vocabulary, which takes less to learn.
+    in_blocks = config.parameters - config.vocab_size * config.dim
+    if settings.tokens < in_blocks and not settings.init_from:
+        found.append(
+            "under one token for each parameter leaves this model far from trained; "
+            "--minutes picks the size that ends lowest in a given time"
+        )
+    if epochs > (MAX_EPOCHS * 1.2 if settings.dropout else 2 * FRESH_EPOCHS):
+        found.append(
+            f"{epochs:,.0f} epochs will learn the text by heart; give more text or fewer --steps"
+        )
+    if config.head_dim > 128 and not settings.init_from:
+        found.append(f"heads of {config.head_dim} are unusually wide; raise --heads, or use --size")
+    return [f"warning: {line}" for line in found]
+
+
+def describe_text(corpus: Corpus) -> str:
+    """What was read, and how the first document begins: for a conversation, its first answer."""
+    ids = corpus.train.read(0, min(200, corpus.train.count)).tolist()
+    if isinstance(corpus.train, Packed):
+        question, answer = map(corpus.tokenizer.decode, corpus.train.first_exchange())
+        asked = " ".join(question.split())
+        lines = f"{'...' if asked[85:] else ''}{asked[-85:]}\n{answer}"
+        return _quoted(f"{corpus.shapes}; the loss covers the answers", lines)
+    ends = corpus.tokenizer.bos, corpus.tokenizer.eos
+    return _quoted(
+        corpus.shapes, corpus.tokenizer.decode(takewhile(lambda i: i not in ends, ids[1:]))
+    )
+
+
+def describe_run(run: Run) -> str:
+    settings, corpus, size = run.settings, run.corpus, run.job.size
+    documents = count(corpus.train.text.documents, "document")
+    parts = (
+        f" ({run.micro_batch} at a time)" if run.micro_batch * size < settings.batch_size else ""
+    )
+    epochs = settings.tokens / corpus.train.count
+    plan = _describe_plan(settings, run.record["parameters"], f"{epochs:.2f} epochs", parts)
+    return (
+        f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
+        f"hardware  {settings.device}, {settings.precision}, compile {settings.compile}, "
+        f"{size} {'processes' if size > 1 else 'process'}\n"
+        f"{describe_model(run.config, run.record['parameters'])}\n"
+        f"data      {corpus.train.count:,} tokens in {documents}"
+        f"{'' if settings.data else ' of the Python standard library'}, "
+        f"{corpus.val.scored:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
+        f"{describe_text(corpus)}\n{_describe_cuts(run)}"
+        + "\n".join([plan, *_plan_warnings(settings, run.config, epochs)])
+    )
+
+
+def _describe_cuts(run: Run) -> str:
+    text, context = run.corpus.train, run.settings.context
+    if not (isinstance(text, Packed) and text.rows(context).size and text.too_long):
+        return ""
+    share = text.too_long / text.text.documents
+    return f"          {share:.0%} are longer than --context {context}, and are learnt in pieces\n"
+
+
+def describe_scores(label: str, scores: dict[str, float]) -> str:
+    return (
+        f"{label:9} held-out loss {scores['val_loss']:.4f} nats a token, "
+        f"{scores['val_bpb']:.4f} bits a byte"
+    )
+
+
+def describe_divergence(run: Run, step: int) -> str:
+    kept = f"; {short(run.last)} still holds step {run.step}" if run.step else ""
+    precision = " or --precision fp32" if run.settings.precision == "fp16" else ""
+    return (
+        f"the loss is not finite at step {step}{kept}. Train again with a lower --lr than "
+        f"{run.settings.lr:g} or a longer --warmup{precision}"
+    )
+
+
+def describe_prepared(corpus: Corpus) -> str:
+    tokens = f"data      {corpus.train.count:,} tokens, {corpus.val.scored:,} held out"
+    advice = (
+        f"cache     {cache_folder()}\nTo train elsewhere without the text, copy that folder, "
+        "name it in NANOGLU_CACHE, and give the same flags without --prepare-only."
+    )
+    return printable("\n".join([*corpus.notes, tokens, describe_text(corpus), advice]))
+
+
+def describe_end(run: Run) -> str:
+    losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
+    warning = ""
+    if losses and losses[-1] > guess + 0.5:
+        overfits = run.settings.tokens > FRESH_EPOCHS * run.corpus.train.count
+        advice = "more text or fewer --steps, or else " * overfits
+        warning = (
+            f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
+            f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"
+        )
+    step = run.best_scores.get("step", run.step)
+    return f"{warning}\nA sample from the best checkpoint, of step {step:,}:\n"

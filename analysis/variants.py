@@ -1,0 +1,148 @@
+"""From compare.py's flags to its cells, and to the settings of each cell's variants."""
+
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import tyro
+
+from configs.flags import parse_value
+from configs.settings import OUTPUT, TYPES, Settings, flag, read_config, suggestion
+from data.messages import UserError, hide_secrets
+from runtime.store.options import choose_settings
+
+TUNING_SEED = 1_000_000  # It is added to the first seed, so it is never among those reported.
+MAX_VARIANTS = 256  # in all cells together
+Values = dict[str, Any]  # some settings, by name
+_Specs = Annotated[
+    tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="FLAG=A,B ...")
+]
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Train variants on the same seeds and say which is better; the first is the baseline. Any
+    flag of train.py applies to all of them, on top of the `compare` preset. Given run folders
+    in place of flags, as in `compare.py RUN RUN ...`, it reports on those."""
+
+    ffn: tuple[str, ...] = ()
+    """The FFNs to compare. With neither this nor --vary: swiglu geglu gelu."""
+    vary: _Specs = ()
+    """Compare the values of other settings, such as kv-heads=1,2,4. Several are crossed."""
+    across: _Specs = field(default=(), kw_only=True)
+    """Repeat the comparison at each value of a setting, such as steps=300,1000,3000, and say
+    whether its differences hold. Several are crossed."""
+    seeds: int = 5
+    """Runs of each variant, with seeds counting up from --seed."""
+    lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|RATE ...")] = ()
+    """Give each variant the best of these learning rates, chosen on a seed of its own. auto
+    searches until the best has a worse one on each side."""
+    out: Path | None = None
+    """The comparison's folder. Without it, one under runs/ that is named after the settings."""
+
+
+class Choice(NamedTuple):
+    """One value of each setting that --vary, or --across, changes."""
+
+    labels: dict[str, str]  # as they were typed
+    values: Values
+
+
+def setting_of(spec: str) -> str:
+    return spec.partition("=")[0].lstrip("-").replace("-", "_")
+
+
+def vary_specs(flags: Flags) -> list[str]:
+    specs = [spec for group in flags.vary for spec in group]
+    if flags.ffn or not specs:
+        specs.insert(0, "ffn=" + (",".join(flags.ffn) or "swiglu,geglu,gelu"))
+    return specs
+
+
+def across_specs(flags: Flags) -> list[str]:
+    return [spec for group in flags.across for spec in group]
+
+
+def parse_spec(spec: str, option: str) -> list[tuple[str, Any]]:
+    """Each value of FLAG=A,B, with its label."""
+    name, texts = setting_of(spec), [text.strip() for text in spec.partition("=")[2].split(",")]
+    if name in {"seed", "device"} | OUTPUT:
+        raise UserError(f"{option} cannot change {flag(name)}")
+    if name not in TYPES:
+        raise UserError(f"{option}: {name} is not a setting{suggestion(name, TYPES)}")
+    if not all(t.lower() in ("true", "false") if TYPES[name] is bool else t for t in texts):
+        raise UserError(f"{option} {spec} must read like kv-heads=1,2 or tie-embeddings=true,false")
+    return [(hide_secrets(text), parse_value(name, text)) for text in texts]
+
+
+def _crossed(specs: list[str], option: str) -> list[Choice]:
+    """Every combination of the specs' values. No specs give one empty choice."""
+    names = [setting_of(spec) for spec in specs]
+    if len(set(names)) < len(names):
+        raise UserError(f"{option} names a setting twice; give all its values at once")
+    combinations = itertools.product(*(parse_spec(spec, option) for spec in specs))
+    return [
+        Choice(
+            {name: label for name, (label, _) in zip(names, pairs, strict=True)},
+            {name: value for name, (_, value) in zip(names, pairs, strict=True)},
+        )
+        for pairs in combinations
+    ]
+
+
+def variant_choices(flags: Flags) -> dict[str, Values]:
+    choices = {}
+    for labels, values in _crossed(vary_specs(flags), "--vary"):
+        name = " ".join(label if n == "ffn" else f"{n}={label}" for n, label in labels.items())
+        if name in choices:
+            raise UserError(f"{name} repeats the settings of another variant")
+        choices[name] = values
+    return choices
+
+
+def cell_choices(flags: Flags, given: Values) -> list[Choice]:
+    """The cells of --across. A comparison without it is one cell."""
+    specs = across_specs(flags)
+    names, varied = [*map(setting_of, specs)], [*map(setting_of, vary_specs(flags))]
+    for name in names:
+        if name in varied or (name == "lr" and flags.lrs):
+            raise UserError(f"--across cannot change {flag(name)}, which another flag already does")
+    if "size" in varied and {"size", "minutes"} & {*names, *given}:
+        raise UserError("--vary size takes neither --size nor --minutes; --across size does")
+    if "minutes" in varied:
+        raise UserError("variants get the same time; --across can change --minutes")
+    if math.prod(spec.count(",") + 1 for spec in specs + vary_specs(flags)) > MAX_VARIANTS:
+        raise UserError(f"a comparison can have at most {MAX_VARIANTS} variants, in all its cells")
+    return _crossed(specs, "--across")
+
+
+def as_typed(given: Values) -> Settings:
+    """The flags over their preset or file, with nothing chosen for the machine yet."""
+    flags = {name: value for name, value in given.items() if name in TYPES}
+    return Settings(**read_config(given.get("config") or "compare") | flags)
+
+
+def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
+    """The checked settings of each variant, by its name."""
+    choices = variant_choices(flags)
+    if len(choices) < 2:
+        raise UserError("a comparison needs two variants or more, from --ffn or --vary")
+    if not 0 < flags.seeds < TUNING_SEED:
+        raise UserError(f"--seeds must be from 1 to {TUNING_SEED - 1}, not {flags.seeds}")
+    if "auto" in flags.lrs and flags.lrs[1:]:
+        raise UserError("--lrs takes either auto or learning rates")
+    if flags.lrs and "lr" in map(setting_of, vary_specs(flags)):
+        raise UserError("--lrs chooses the learning rate, so --vary cannot also change it")
+    if given.get("resume") is not None:
+        raise UserError("a comparison needs no --resume: the same command continues it")
+    variants: dict[str, Settings] = {}
+    for name, values in choices.items():
+        settings, _ = choose_settings(given | values, preset="compare")
+        if settings in variants.values():
+            raise UserError(f"{name} repeats the settings of another variant")
+        for lr in flags.lrs:
+            replace(settings, lr=settings.lr if lr == "auto" else lr).check()
+        variants[name] = settings
+    return variants

@@ -1,0 +1,1 @@
+"""From files, archives, tables, URLs and the Hub to documents."""

@@ -1,0 +1,123 @@
+"""Training and generating from Python, with the settings and checks of the commands."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from configs.settings import convert_types
+from data.messages import UserError
+from data.tokenizer import Tokenizer
+from model import FFNS, Llama, ModelConfig, Variant
+from runtime import hardware
+from runtime.generation import Sampling
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.logs import Line, read_log
+from runtime.store.options import choose_settings
+from sample import answer, stream
+from train import train_or_preview
+
+__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
+
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    metrics: list[Line] = field(repr=False)  # the rows of metrics.jsonl
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Llama = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+
+    def generate(
+        self, prompt: str = "", max_new_tokens: int = Sampling.max_new_tokens, **flags: Any
+    ) -> str:
+        """The prompt and what follows it, as sample.py would print them with these flags."""
+        how = _sampling(prompt, max_new_tokens=max_new_tokens, **flags)
+        return prompt + "".join(text for _, text in stream(self.model, self.tokenizer, how))
+
+    def chat(self, messages: str | list[dict[str, str]], **how: Any) -> str:
+        """The answer to a question, or to messages with a role and a content each."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        sampling = _sampling("", **how)
+        return "".join(answer(self.model, self.tokenizer, turns, sampling))
+
+
+def _sampling(prompt: str, stop: str | Sequence[str] = (), **how: Any) -> Sampling:
+    stops = (stop,) if isinstance(stop, str) else tuple(stop)
+    sampling = Sampling(prompt, stop=stops, num_samples=1, **how)
+    sampling.check()
+    return sampling
+
+
+def fit(
+    *,
+    model: type[Llama] = Llama,
+    config: Place | None = None,
+    resume: Place | None = None,
+    **flags: Any,
+) -> Trained | None:
+    """Train as train.py does, with any of its flags as a keyword.
+
+    With `dry_run` or `prepare_only` it returns nothing.
+    """
+    _check_class(model)
+    given = convert_types(flags, "nanoglu.fit")
+    if given.get("data") == ():  # It is what a glob gives that matches nothing.
+        raise UserError("data is empty; leave it out to train on Python's standard library")
+    start = {"config": config, "resume": resume}
+    given |= {name: os.fspath(place) for name, place in start.items() if place}
+    with _leaving_no_trace():
+        if not (run := train_or_preview(*choose_settings(given), model)):
+            return None
+        folder = run.folder.absolute()
+    return Trained(folder, read_log(folder))
+
+
+def load(path: Place, *, model: type[Llama] = Llama, device: str = "auto") -> Loaded:
+    """Open a run (meaning its best/), a checkpoint folder or a Hub name."""
+    _check_class(model)
+    checkpoint = Checkpoint.open(os.fspath(path))
+    return Loaded(checkpoint.load(hardware.choose_device(device), model), checkpoint.tokenizer)
+
+
+def _check_class(model: object) -> None:
+    if not (isinstance(model, type) and issubclass(model, Llama)):
+        raise UserError("model= takes a subclass of nanoglu.Llama: the class, not an instance")
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Put back what training sets for the whole process."""
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    shared = [kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)]
+    kept = [(state, dict(state)) for state in (*shared, os.environ)]
+    strict = torch.are_deterministic_algorithms_enabled()
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.use_deterministic_algorithms(strict, warn_only=warns)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+        torch.set_float32_matmul_precision(precision)
+        torch.set_num_threads(threads)
+        for state, values in kept:
+            for name in state.keys() - values.keys():
+                del state[name]
+            state.update(values)

@@ -1,1 +1,0 @@
-"""The parts of compare.py: planning a comparison, training its runs and reading them."""

@@ -1,0 +1,170 @@
+"""--size and --minutes, turned into plain settings by the rules of sizing.py."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from configs.settings import Settings, parse_size
+from data.corpus import prepare
+from data.messages import note
+from data.preview import preview
+from data.readers.download import Dropped
+from data.tokenizer import Tokenizer
+from runtime import hardware
+from runtime.fast.threads import sharing_cores
+from runtime.job import Job
+from runtime.training import sizing, timing
+
+SHAPE = {"dim", "layers", "heads", "kv_heads"}
+CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
+CHOSEN |= {"momentum", "embed_init", "eval_every", "save_every"}
+OVERHEAD = 7  # seconds for the imports before a run, and for its plot and sample
+GPU_TOKENS = 32_768  # A GPU needs about this many at a time to reach its speed.
+
+
+class Planner:
+    """Chooses the settings in CHOSEN, except the `fixed` ones: first the model, then the length."""
+
+    def __init__(self, settings: Settings, fixed: set[str], tokenizer: Tokenizer | None):
+        self.settings, self.tokenizer = settings, tokenizer
+        self.fixed = {name: getattr(settings, name) for name in fixed & CHOSEN}
+        self.job, self.start = Job(settings.device, settings.precision), time.monotonic()
+        self.size = settings.size and parse_size(settings.size)
+        # These stand until the text is read, and for a dry run that cannot see all of it.
+        self.text_tokens, self.held_out = math.inf, settings.val_bytes / 3.5
+        self.vocab_size: int | None = None
+
+    def set(self, **values: Any) -> None:
+        self.settings = replace(self.settings, **values | self.fixed)
+
+    def plan(self) -> Settings:
+        if self.size:
+            self.set_size(self.size)
+        elif {"dim", "layers"} & self.fixed.keys():  # The user has chosen the size.
+            if "dim" in self.fixed:
+                self.set(
+                    **sizing.shape(1, self.settings, {"layers": self.settings.layers} | self.fixed)
+                )
+            self.read_text()
+        else:
+            self.choose_size()
+        parameters = self.with_real_vocabulary.model_config().parameters
+        if self.settings.minutes and "steps" not in self.fixed:
+            self.fill_the_time()
+        else:
+            if self.settings.minutes:
+                note("the run's length is that of --steps, however many --minutes it takes")
+            self.set_length(min(sizing.TOKENS_A_PARAMETER * parameters, self.most_tokens))
+        return replace(self.settings, size=None, minutes=None)
+
+    @property
+    def most_tokens(self) -> float:
+        return sizing.MAX_EPOCHS * self.text_tokens
+
+    @property
+    def seconds_left(self) -> float:
+        """At least half of the time, however long the text took to prepare."""
+        whole = 60 * (self.settings.minutes or 0)
+        return min(
+            self.job.gather(max(whole / 2, whole - OVERHEAD - time.monotonic() + self.start))
+        )
+
+    def read_text(self) -> None:
+        """Learn how many tokens it has, and how many of the vocabulary it fills."""
+        settings = self.settings
+        settings.check()
+        if settings.dry_run:
+            with suppress(Dropped):  # the dry run will say so
+                seen = preview(settings, self.tokenizer)
+                self.text_tokens = seen.tokens if seen.whole else math.inf
+                self.vocab_size = seen.vocab_size
+            return
+        with self.job.together():
+            if not settings.prepare_only:
+                hardware.check_training_fits(settings, settings.model_config(), 1)
+            corpus = prepare(settings, self.tokenizer)
+        self.text_tokens, self.held_out = corpus.train.count, max(1, corpus.val.count)
+        self.vocab_size = None if self.tokenizer else corpus.tokenizer.size
+
+    @property
+    def with_real_vocabulary(self) -> Settings:
+        return replace(self.settings, vocab_size=self.vocab_size or self.settings.vocab_size)
+
+    def set_size(self, size: float) -> None:
+        self.set(**sizing.outline(size))
+        self.set(**sizing.shape(size, self.settings, self.fixed))
+        self.read_text()
+        self.set(**sizing.shape(size, self.with_real_vocabulary, self.fixed))
+
+    def choose_size(self) -> None:
+        size = 1e6
+        for _ in range(2):  # a larger model uses the machine better, which makes it larger still
+            self.set(**sizing.outline(size))
+            self.set(**sizing.shape(size, self.settings, self.fixed))
+            flops = self.settings.model_config().flops_per_token / self.seconds_a_token()
+            size = sizing.best_size(flops * self.seconds_left, math.inf)
+            if size < 3e6:
+                break
+        self.set_size(size)
+        if (fitting := sizing.best_size(flops * self.seconds_left, self.text_tokens)) < 0.8 * size:
+            self.set_size(fitting)
+
+    def seconds_a_token(self) -> float:
+        """The batch is still to be chosen and grows with the job, so each process times one."""
+        rows = self.settings.batch_size
+        if "batch_size" not in self.fixed:
+            on_gpu = self.settings.device == "cuda"
+            rows = max(rows, on_gpu * GPU_TOKENS // self.settings.context) * self.job.size
+        return self.time_step(0, compile="off", batch_size=rows)[0]
+
+    def time_step(self, patience: float, **changes: Any) -> tuple[float, float]:
+        """The seconds that the job takes for a token and for an update, by its slowest process."""
+        settings = replace(self.with_real_vocabulary, **changes)
+        settings.check()
+        config, processes = settings.model_config(), self.job.size
+        with self.job.together(), sharing_cores(settings.device, settings.fast):
+            settings = replace(
+                settings, batch_size=-(-settings.batch_size // processes) * processes
+            )
+            hardware.check_training_fits(settings, config, processes)
+            rows = hardware.micro_batch(settings, config, processes)
+            parts = timing.step_parts(settings, config, rows, patience)
+        token, update = map(max, zip(*self.job.gather(parts), strict=True))
+        return token / processes, update
+
+    def set_length(self, tokens: float) -> None:
+        if "steps" in self.fixed:  # then no larger a batch than suits so many steps
+            tokens = min(tokens, (self.settings.steps * 2048) ** 2 / 1e6)
+        self.set(batch_size=sizing.batch_size(tokens, self.settings.context, self.job.size))
+        self.set(steps=max(1, round(tokens / self.settings.batch_size / self.settings.context)))
+        tokens = self.settings.tokens
+        self.set(**sizing.recipe(self.settings.steps, tokens / self.text_tokens))
+        self.set(**sizing.intervals(self.settings.steps, tokens, self.held_out))
+
+    def fill_the_time(self) -> None:
+        self.set_length(min(self.seconds_left / self.seconds_a_token(), self.most_tokens))
+        config, dry = self.settings.model_config(), self.settings.dry_run
+        compiled = (
+            "off" if dry else min(self.job.gather(hardware.choose_compile(self.settings, config)))
+        )
+        patience, before = 0 if dry else min(0.07 * self.seconds_left, 15), time.monotonic()
+        token, update = self.time_step(patience, compile=compiled)
+        if compiled == "on":  # Training compiles again, and under DDP finds nothing in the cache.
+            self.start -= time.monotonic() - before - patience
+        batch = self.settings.batch_size * self.settings.context
+        scoring = self.held_out * token / 3
+        step = batch * token + update
+        evaluations = -(-self.settings.steps // self.settings.eval_every)
+        steps = max(self.seconds_left - evaluations * scoring, self.seconds_left / 2) / step
+        if steps * batch > self.most_tokens:
+            took = timing.duration(self.most_tokens / batch * step + evaluations * scoring)
+            note(
+                f"more than {sizing.MAX_EPOCHS} epochs of this text would only overfit, so the "
+                f"run stops early, after about {took}; more text would use the time"
+            )
+            steps = self.most_tokens / batch
+        self.set(steps=max(1, round(steps)))
+        self.set(**sizing.intervals(self.settings.steps, self.settings.tokens, self.held_out))
+        self.settings = replace(self.settings, compile=self.settings.compile if dry else compiled)

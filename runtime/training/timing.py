@@ -1,0 +1,75 @@
+"""How long a run will take here, from timing a few steps on made-up text."""
+
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from configs.settings import Settings, divisors
+from model import Llama, ModelConfig
+from runtime import hardware, probes
+from runtime.fast.attention import attention_kernel
+from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
+from runtime.training.optimizer import Optimizer
+
+
+def step_parts(
+    settings: Settings, config: ModelConfig, rows: int, patience: float
+) -> tuple[float, float]:
+    """The seconds of a token's forward and backward, and of an update, timed for `patience`."""
+    hardware.tune_process(settings.device)
+    device, compiled = settings.device, settings.compile == "on"
+    most = (1e14 if device == "cuda" else 1e11) / config.flops_per_token / config.context
+    rows = rows if compiled else max(n for n in divisors(rows) if n == 1 or n <= most)
+    with probes.random_weights(model := Llama(config, None).to(device)):
+        optimizer, ids = Optimizer(model, settings), probes.tokens(model, 2**11, rows)
+        optimizer.set_lr(1e-3)
+        kernel = attention_kernel(device, settings.precision == "bf16", settings.fast)
+        forward: Any = torch.compile(model, dynamic=False) if compiled else model
+        if not compiled and settings.fast and can_fuse_loss(model):
+            forward = partial(model, fused_loss=fused_cross_entropy)
+        dtype = hardware.DTYPES[settings.precision]
+
+        def now() -> float:
+            next(model.parameters()).sum().item()  # waits for the device
+            return time.perf_counter()
+
+        gradients: list[float] = []
+        updates: list[float] = []
+        while len(gradients) < 3 or sum(gradients[1:] + updates[1:]) < patience:
+            start = now()
+            with torch.autocast(device, dtype, dtype != torch.float32), kernel:
+                loss = forward(ids, ids.flip(1))
+            loss.backward()
+            gradients.append((middle := now()) - start)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            updates.append(now() - middle)
+    return statistics.mean(gradients[1:]) / ids.numel(), statistics.mean(updates[1:])
+
+
+def expected_seconds(settings: Settings, config: ModelConfig, processes: int = 1) -> float:
+    """For eager training. A large model is timed as a small one, and scaled by its FLOPs."""
+    small = replace(config, context=min(config.context, 1024))
+    if config.parameters > 10**7:
+        small = replace(small, dim=384, heads=6, kv_heads=6, ffn_dim=None, layers=2)
+        small = replace(small, vocab_size=min(config.vocab_size, 4096))
+    tokens = 32_768 if settings.device == "cuda" else 4096
+    rows = min(settings.batch_size, max(1, tokens // small.context))
+    token, update = step_parts(replace(settings, compile="off"), small, rows, patience=0)
+    token *= config.flops_per_token / small.flops_per_token
+    update *= config.parameters / small.parameters
+    evaluations = -(-settings.steps // settings.eval_every)
+    held_out = min(settings.val_bytes / 3.5, settings.tokens) * evaluations
+    return (settings.tokens + held_out / 3) * token / processes + settings.steps * update
+
+
+def duration(seconds: float) -> str:
+    for unit, size in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"

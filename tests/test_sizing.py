@@ -1,0 +1,153 @@
+"""--size, --minutes, and what a run says of its plan and shows of its progress."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from helpers import (
+    ROOT,
+    assert_same_run,
+    column,
+    finish,
+    refusal,
+    resume,
+    start,
+    torchrun,
+    train,
+    words,
+)
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import train as train_command
+from configs.settings import Settings
+from runtime.job import Job
+from runtime.store.options import read_options
+from runtime.training import autosize, sizing, timing
+
+
+@settings(max_examples=30)
+@given(st.floats(5.47, 9), st.sampled_from([{}, {}, {"heads": 8}, {"layers": 4}, {"kv_heads": 2}]))
+@example(6.0, {"heads": 8})
+@example(5.48, {"heads": 8})
+def test_any_size_is_met_within_15_percent_whatever_else_is_given(exponent, flags):
+    size = 10**exponent
+    outline = sizing.outline(size) | flags
+    chosen = Settings(**outline | sizing.shape(size, Settings(**outline), flags))
+    chosen.check()
+    assert all(getattr(chosen, name) == value for name, value in flags.items())
+    assert chosen.model_config().parameters == pytest.approx(size, rel=0.15)
+
+
+def test_size_counts_the_vocabulary_that_the_text_gives_and_leaves_plain_settings(text):
+    train_command.main(words("--size 0.3M --steps 2 --batch-size 2 --out run --data", text))
+    assert json.loads(Path("run/run.json").read_text())["parameters"] == pytest.approx(
+        3e5, rel=0.15
+    )
+    stored = tomllib.loads(Path("run/config.toml").read_text())
+    assert "size" not in stored and (stored["steps"], stored["batch_size"]) == (2, 2)
+    train_command.main(words("--config run/config.toml --out again"))
+    assert_same_run("run", "again")
+    assert "--steps extends" in refusal(resume, "run", "--minutes 1")
+
+
+def test_a_flag_wins_even_at_its_default_and_size_wins_over_a_file(text):
+    flags = f"--size 2M --data {text}"
+    chosen, _ = read_options(words(flags, "--steps", Settings.steps, "--heads", Settings.heads))
+    assert (chosen.steps, chosen.heads) == (Settings.steps, Settings.heads)
+    Path("a.toml").write_text("dim = 16\nsteps = 7\n")
+    chosen, _ = read_options(words(flags, "--config a.toml"))
+    assert chosen.steps == 7 and chosen.dim > 100
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A machine of 1 GFLOP/s."""
+
+    def step_parts(settings, config, rows, patience):
+        return config.flops_per_token / 1e9, 0.0
+
+    monkeypatch.setattr(timing, "step_parts", step_parts)
+
+
+def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
+    short, long = (read_options(words("--max-bytes 3000000 --minutes", m))[0] for m in (60, 1000))
+    for chosen, minutes in (short, 60), (long, 1000):
+        seconds = chosen.tokens * chosen.model_config().flops_per_token / 1e9
+        assert seconds == pytest.approx(60 * minutes, rel=0.15)
+    assert long.model_config().parameters > 2 * short.model_config().parameters
+
+
+def test_minutes_time_a_whole_batch_on_each_process_so_more_of_them_get_a_larger_model(monkeypatch):
+    def step_parts(
+        settings, config, rows, patience
+    ):  # A call takes a second, however few its rows.
+        return 1 / (rows * config.context) * config.flops_per_token / 5e6, 0.0
+
+    def size(processes):
+        job = Job("cpu", "fp32")
+        job.size, job.gather = processes, lambda value: [value]
+        monkeypatch.setattr(autosize, "Job", lambda *_: job)
+        return read_options(words("--max-bytes 3000000 --minutes 9"))[0].model_config().parameters
+
+    monkeypatch.setattr(timing, "step_parts", step_parts)
+    assert size(8) > 1.5 * size(1)
+
+
+def test_a_small_text_gets_a_small_regularised_model_and_stops_early(text, clock, capsys):
+    chosen, _ = read_options(words("--minutes 9999 --data", text))
+    assert chosen.dropout > 0 and chosen.model_config().parameters < 5e5 and chosen.steps < 500
+    assert "stops early" in capsys.readouterr().err
+
+
+def test_when_fine_tuning_minutes_pick_only_the_steps(trained, text, clock):
+    plain, timed = (
+        read_options(words("--init-from", trained, "--data", text, flags))[0]
+        for flags in ("", "--minutes 0.1")
+    )
+    assert plain.differences(timed) in (["steps"], ["steps", "compile"])
+    assert "takes no --size" in refusal(train_command.main, words("--size 1M --init-from", trained))
+
+
+@pytest.mark.slow
+def test_two_processes_agree_on_what_minutes_choose(text):
+    _, err = finish(start(torchrun(), ROOT / "train.py", "--minutes 0.02 --out two --data", text))
+    assert column("two", "step")[-1] == tomllib.loads(Path("two/config.toml").read_text())["steps"]
+    assert "2 processes" in err
+
+
+def test_a_dry_run_foretells_the_epochs_and_warns_of_a_plan_that_is_far_off(text, capsys):
+    def epochs():
+        return float(re.search(r"([\d.]+) epochs", "".join(capsys.readouterr()))[1])
+
+    train(text, "run", "--steps 20 --dry-run")
+    foretold = epochs()
+    train(text, "run", "--steps 20")
+    assert foretold == pytest.approx(epochs(), rel=0.05)
+    train_command.main(words("--dim 1024 --layers 16 --dry-run"))
+    out, err = capsys.readouterr()
+    assert "under one token for each parameter" in err and re.search(r"time +about \d", out)
+    train_command.main(["--dry-run"])
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_each_evaluation_leaves_a_sample_and_a_resume_repeats_none(text):
+    flags = "--eval-every 4 --warmup 0 --decay 0"
+    whole, run = train(text, "whole", flags, "--steps 12"), train(text, "run", flags, "--steps 8")
+    with (run / "samples.txt").open("a") as file:
+        file.write("--- step 10 ---\nfrom a step that a kill undid\n\n")
+    resume(run, "--steps 12")
+    samples = (run / "samples.txt").read_text("utf-8")
+    assert samples == (whole / "samples.txt").read_text("utf-8")
+    assert re.findall(r"--- step (\d+) ---", samples) == ["4", "8", "12"]
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Tensors("sample/text_summary")
+    assert [event.step for event in events] == [4, 8, 12]
+    shown = events[-1].tensor_proto.string_val[0].decode()
+    assert shown.split() == samples.partition("step 12 ---")[2].split()
+
+    (run / "samples.txt").write_text("mine")
+    resume(run, "--steps 13")
+    assert (run / "samples.txt").read_text() == "mine"
