@@ -29,7 +29,7 @@ from analysis.variants import (
 from configs.flags import as_flags, parse_given, parse_known
 from configs.settings import NEUTRAL, TEXT, TRAINING_TEXT, Settings
 from data.layout import CODE, CONFIG, PLAN, PLOT, REPORT, RESULTS
-from data.messages import UserError, count, hide_secrets, note, progress
+from data.messages import UserError, count, hide_secrets, note, printable, progress
 from legacy import old_names
 from runtime import hardware
 from runtime.command import command, command_line, short
@@ -189,7 +189,7 @@ def main(argv: list[str]) -> None:
     for cell in cells if typed.dry_run else ():
         for name, settings in cell.variants.items():
             title = f"{cell_name(cell.choice)} {name}".strip()
-            print(title, summary.describe_dry_run(settings), "", sep="\n")
+            print(printable(title), summary.describe_dry_run(settings), "", sep="\n")
     if typed.dry_run or typed.prepare_only:
         return
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from itertools import takewhile
-from urllib.error import HTTPError
 
 from configs.settings import Settings
 from data.corpus import Corpus
@@ -11,7 +10,7 @@ from data.layout import cache_folder
 from data.messages import count, note, printable
 from data.packing import Packed
 from data.preview import Preview, preview
-from data.readers.download import Dropped
+from data.readers.download import Dropped, Refused
 from model import ModelConfig
 from runtime import hardware
 from runtime.command import short
@@ -60,7 +59,7 @@ def _describe_preview(settings: Settings) -> str:
     try:
         seen = preview(settings, tokenizer)
     except Dropped as error:  # a plan may be made where the text is out of reach
-        if isinstance(error.__cause__ and error.__cause__.__cause__, HTTPError):
+        if isinstance(error, Refused):
             raise
         seen = Preview(f"not seen: {error}", "", [], 0, False, config.vocab_size)
     epochs = settings.tokens / seen.tokens if seen.tokens else 0

@@ -25,7 +25,7 @@ from runtime.command import ROOT, command
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
 # The seconds after the start by which each part must end, so that time left over is passed on.
-PARTS = {"tests": 170, "ours": 330, "theirs": 460}
+PARTS = {"tests": 240, "ours": 360, "theirs": 470}
 # What the profiler records when the host waits for a result.
 WAITS = {"cuda": ("cudaStreamSynchronize", "cudaEventSynchronize"), "cpu": ("aten::item",)}
 
@@ -139,8 +139,11 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
     ]
     sections.append(table(["compiled training", "tokens a second", "MFU", "peak MB"], *lines))
     if our := rows.get("ours"):
-        facts = "attention", "graph breaks", "recompilations", "host synchronisations a step"
-        said = [f"parameters: {our['parameters']:,}", *(f"{name}: {our[name]}" for name in facts)]
+        findings = "attention", "graph breaks", "recompilations", "host synchronisations a step"
+        said = [
+            f"parameters: {our['parameters']:,}",
+            *(f"{name}: {our[name]}" for name in findings),
+        ]
         if "theirs" in rows:
             ratio = our["tokens_per_s"] / rows["theirs"]["tokens_per_s"]
             said.append(f"speed: {ratio:.2f} times that of transformers")

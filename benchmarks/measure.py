@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import platform
 import re
-import resource
 import statistics
 import sys
 import time
@@ -13,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -27,6 +28,10 @@ def peak_megabytes() -> float:
     status = Path("/proc/self/status")  # on Linux, ru_maxrss starts at the parent's
     if found := re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else ""):
         return int(found[1]) * 1024 / 1e6
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e6
+    import resource
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 

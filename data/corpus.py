@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +80,16 @@ def prepare(
     return Corpus(tokenizer, train, val, job.notes + summary["notes"], summary["shapes"])
 
 
+def _relative(name: str) -> str:
+    with suppress(ValueError):  # On Windows it may be on another drive.
+        return Path(os.path.relpath(name)).as_posix() if os.path.isabs(name) else name
+    return name
+
+
+def _file_name(name: str) -> str:
+    return Path(name).name
+
+
 class _Preparation:
     """One text's files in the cache. Its index is a summary of the text, found by the sources'
     names and dates. Every other file is found by a digest of what it was made from."""
@@ -87,10 +98,13 @@ class _Preparation:
         self.settings, self.reading, self.folder = settings, reading, cache_folder()
         how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
         options = [*how, settings.split_on, reading.old]
-        given = settings.data, settings.val_data
-        self.by_name = key(
-            [[Path(hide_secrets(n)).name for n in names] for names in given], options
+        # What --prepare-only made is found by the sources' paths, absolute or relative.
+        # Release 893bc88 stored it by their file names alone.
+        given = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
+        whole, relative, bare = (
+            [[*map(form, names)] for names in given] for form in (str, _relative, _file_name)
         )
+        self.portable = [key("paths", whole, options), key("paths", relative, options)]
         self.missing: Missing | None = None
         try:
             self.train, self.val, self.notes = find_sources(settings, reading)
@@ -98,9 +112,10 @@ class _Preparation:
             stamps, self.settled = stamp(found)
             self.key = key(stamps, len(self.train), [isinstance(s, Loose) for s in found], options)
         except Missing as error:
-            if not (self.folder / f"{self.by_name}.json").exists():
+            keys = [*self.portable, key(bare, options)]
+            if not (stored := [k for k in keys if (self.folder / f"{k}.json").exists()]):
                 raise
-            self.key, self.missing, self.settled = self.by_name, error, False
+            self.key, self.missing, self.settled = stored[0], error, False
             self.notes = [
                 f"{error}, so the tokens are those that --prepare-only made under that name"
             ]
@@ -158,8 +173,12 @@ class _Preparation:
         return Tokens(self.cached(file, write), tokenizer.size, content)
 
     def write_index(self, portable: bool) -> None:
-        paths = [self.index] if self.settled and not self.indexed else []
-        for path in paths + ([self.folder / f"{self.by_name}.json"] if portable else []):
+        keys = [self.key] if self.settled and not self.indexed else []
+        if portable:
+            keys += self.portable
+        elif self.missing and self.key != self.portable[0]:  # A resume may start in another folder.
+            keys.append(self.portable[0])
+        for path in (self.folder / f"{name}.json" for name in keys):
             write_whole(path, json.dumps(self.summary()), self.scratch)
             cache.store_checksum(path, self.scratch)
 
@@ -227,7 +246,7 @@ def wait_for(path: Path) -> FileLock:
         with lock.acquire(timeout=3):
             pass
     except Timeout:
-        note("waiting for another process that is preparing the same text")
+        note(f"waiting for another process that is preparing the same text, and holds {path}")
     return lock
 
 

@@ -1,5 +1,6 @@
 """How every layer speaks to the user."""
 
+import functools
 import hashlib
 import io
 import os
@@ -12,9 +13,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+# A URL's secrets are its password, and each parameter whose name has one of these words.
+_SECRET_WORD = (
+    r"(?:token|key|secret|jwt|sig(?:nature)?|(?<![a-z])sign|pass(?:word|wd|phrase)?"
+    r"|auth(?:orization|entication)?|cred(?:ential)?)(?:s|id|code)?(?-i:(?![a-z]))"
+)
 SECRET = re.compile(
-    r"([?&][\w.-]*(?:token|key|sig|secret|pass|auth|cred|jwt)[\w.-]*=|(?<=://)[^/:@]*:(?=[^/]*@))"
-    r"(?!HIDDEN-)([^&#@]+)",
+    rf"([?&][\w.-]*{_SECRET_WORD}[\w.-]*=|(?<=://)[^/:@]*:(?=[^/]*@))(?!HIDDEN-)([^&#@]+)",
     re.IGNORECASE,
 )
 
@@ -32,6 +37,9 @@ def note(text: str) -> None:
     if is_first_process():
         with _surviving_closed_stderr():
             tqdm.write(printable(text), file=sys.stderr)
+
+
+note_once = functools.cache(note)
 
 
 @contextmanager

@@ -11,10 +11,13 @@ import torch
 
 from configs.settings import Settings, check_choice, divisors, listed
 from data.machine import cores
-from data.messages import UserError, count, note
+from data.messages import UserError, count, note, note_once
 from model import ModelConfig
 
 _VERSION = "0.1.0"  # as in pyproject.toml, which an install does not keep
+OLDER_CUDA = (
+    "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense bf16 FLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_FLOPS = {
@@ -33,8 +36,28 @@ def devices() -> list[str]:
     return [device for device in found if found[device]]
 
 
+def _why_cuda_fails() -> str:
+    """PyPI's torch needs driver 580 and a Turing GPU or later, and hardly says so."""
+    if not torch.cuda.device_count():  # This asks the driver, and works with an old one too.
+        return ""
+    if not torch.cuda.is_available():
+        return f"torch is built for CUDA {torch.version.cuda}, which the GPU's driver cannot start"
+    major, minor = torch.cuda.get_device_capability()
+    built = [
+        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    if 10 * major + minor < min(built, default=0) and not torch.version.hip:
+        return f"torch has no kernels for the {torch.cuda.get_device_name()}"
+    return ""
+
+
 def choose_device(asked: str) -> str:
     check_choice("device", asked)
+    if asked in ("auto", "cuda") and (problem := _why_cuda_fails()):
+        advice = f"{problem}; install another build of torch, as with: {OLDER_CUDA}"
+        if asked == "cuda" or torch.cuda.is_available():
+            raise UserError(f"{advice}, or use --device cpu")
+        note_once(f"warning: this runs on the CPU, since {advice}")
     if asked not in ("auto", *devices()):
         raise UserError(f"torch finds no {asked} device here; use --device auto")
     return devices()[0] if asked == "auto" else asked
@@ -82,7 +105,11 @@ def choose_compile(settings: Settings, config: ModelConfig) -> str:
     return "on"
 
 
+_made_deterministic = False
+
+
 def tune_process(device: str) -> None:
+    global _made_deterministic
     if platform.libc_ver()[0] == "glibc":
         # glibc returns large blocks to the system, and every step then faults them in again.
         # Keeping them makes a CPU step about 1.5 times as fast.
@@ -92,14 +119,17 @@ def tune_process(device: str) -> None:
             mallopt(trim_threshold, 2**31 - 1)
     if device == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in fp32
-    if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}.isdisjoint(
-        os.environ
-    ) and cores() < torch.get_num_threads():
+    threads_chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
+    if not threads_chosen and cores() < torch.get_num_threads():
         torch.set_num_threads(cores())  # torch does not see a container's quota
     if device == "cpu":
         # Compiled code would add up the embedding's gradient in whatever order threads finish.
+        _made_deterministic |= not torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    elif _made_deterministic:  # It was for an earlier run on the CPU, and would slow a GPU.
+        _made_deterministic = False
+        torch.use_deterministic_algorithms(False)
 
 
 def describe(device: str, processes: int) -> dict[str, str]:

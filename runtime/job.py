@@ -69,12 +69,14 @@ class Job:
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
+        # Windows has no NCCL.
+        backend = "gloo" if device == "cuda" and not dist.is_nccl_available() else None
         AcceleratorState._reset_state(True)  # else a process's first run fixes the device of all
         self.accelerator = Accelerator(
             cpu=device == "cpu",
             mixed_precision="no" if precision == "fp32" else precision,
             dynamo_backend="no",
-            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=STEP_TIMEOUT)],
+            kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=STEP_TIMEOUT)],
         )
         # RoPE's table needs no sending. The newer name of this option is unknown to accelerate.
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(broadcast_buffers=False)

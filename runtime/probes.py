@@ -1,6 +1,5 @@
 """Finding out what a model computes, by running it on made-up tokens and weights."""
 
-import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.messages import note
+from data.messages import note_once
 from model import KVCache, Llama
 from runtime.fast.decoding import one_token_step
 from runtime.fast.edits import is_unedited
 
 MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
-_note_once = functools.cache(note)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -51,16 +49,22 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 def probing(model: nn.Module) -> Iterator[None]:
     """In eval mode and full fp32, leaving no trace in the model or in torch's random numbers."""
     device, modes = device_of(model), {module: module.training for module in model.modules()}
-    precision = torch.get_float32_matmul_precision()
+    # On a GPU, matmuls and cuDNN each have a switch for TF32, whose error is about 1e-3.
+    precision, cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn
+    switches = {kind: kind.fp32_precision for kind in (cudnn.conv, cudnn.rnn)}  # type: ignore[attr-defined]
     # For mixed precision, accelerate replaces `forward` with one that turns autocast on.
     mixed = vars(model).pop("forward") if "_original_forward" in vars(model) else None
     try:
         torch.set_float32_matmul_precision("highest")
+        for kind in switches:
+            kind.fp32_precision = "ieee"
         model.eval()
         with torch.no_grad(), seeded(0, device), torch.autocast(device.type, enabled=False):
             yield
     finally:
         torch.set_float32_matmul_precision(precision)
+        for kind, value in switches.items():
+            kind.fp32_precision = value
         for module, mode in modes.items():
             module.training = mode
         if mixed:
@@ -113,5 +117,5 @@ def suits_cache(model: Llama, length: int) -> bool:
     """An edit that mixes positions outside attention needs state of its own in the cache."""
     if _decodes_alike(model, length, fast=False):
         return True
-    _note_once("this model gives other logits with a KVCache, so sampling goes without one")
+    note_once("this model gives other logits with a KVCache, so sampling goes without one")
     return False

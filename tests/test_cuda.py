@@ -4,6 +4,7 @@ With NANOGLU_TEST_DEVICE=cpu the same code runs without a GPU.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,13 +22,16 @@ from helpers import (
     words,
 )
 
+import nanoglu
 import sample
 import train as train_command
 from model import KVCache
 from runtime import hardware
+from runtime.store.run import saved_step
 
 DEVICE = os.environ.get("NANOGLU_TEST_DEVICE", "cuda")
 pytestmark = [pytest.mark.cuda] if DEVICE == "cuda" else []
+PATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
 FP16 = pytest.param("fp16", marks=pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU"))
 
 
@@ -79,8 +83,53 @@ def test_it_resumes_there_and_then_on_the_cpu(text, precision, seen):
     assert [device for device, _ in seen] == [DEVICE] * 3 + ["cpu"]
 
 
+def test_the_large_presets_way_of_training_works_and_resumes(text):
+    """DDP, torch.compile, bf16, Muon, accumulation and a save in the background, all together."""
+    processes = torch.cuda.device_count() if DEVICE == "cuda" else 2
+    flags = (
+        f"--device {DEVICE} --precision bf16 --layers 1 --dim 192 --warmup 0 --decay 0 "
+        f"--batch-size {4 * processes} --micro-batch-size 2 --save-every 2"
+    )
+    Path("small.py").write_text(
+        "import threading, train\n"
+        "from runtime.store import checkpoint, saver\n"
+        "saver.BACKGROUND_FROM, save = 0, checkpoint.save_tensors\n"
+        "checkpoint.save_tensors = lambda *a: (print(threading.current_thread().name), save(*a))\n"
+        "train.main()\n"
+    )
+    first = TINY, "--data", text, flags, "--compile on --steps 5 --out run"
+    for arguments in first, ["--resume run --steps 10"]:
+        out, _ = finish(start(torchrun(processes), "small.py", *arguments, env=PATH))
+        assert "ThreadPoolExecutor" in out
+    eager = train(text, "eager", flags, "--steps 10")
+    assert saved_step(Path("run")) == 10
+    assert column("run", "train_loss") == pytest.approx(column(eager, "train_loss"), rel=0.03)
+
+
+class Convolved(nanoglu.Llama):
+    def __init__(self, config, seed=0):
+        super().__init__(config, seed)
+        self.conv = torch.nn.Conv1d(config.dim, config.dim, 4, padding=3)
+        self.norm.register_forward_pre_hook(lambda _, x: self.conv(x[0].mT)[..., :-3].mT.float())
+
+
+def test_an_edited_model_with_a_convolution_opens_on_either_device(text):
+    shape = {"dim": 256, "layers": 1, "vocab_size": 400, "batch_size": 2}
+    run = nanoglu.fit(data=text, model=Convolved, steps=3, device=DEVICE, **shape)
+    for device in DEVICE, "cpu":
+        assert nanoglu.load(run, model=Convolved, device=device).generate("A", 3).startswith("A")
+
+
+def test_only_the_cpu_trains_in_deterministic_mode(text):
+    torch.use_deterministic_algorithms(False)
+    for number, device in enumerate(["cpu", DEVICE]):
+        train(text, f"run{number}", "--steps 1 --device", device)
+        assert torch.are_deterministic_algorithms_enabled() == (device == "cpu")
+
+
 def test_a_process_on_every_gpu_matches_one_process(text):
     processes, backend = (torch.cuda.device_count(), "nccl") if DEVICE == "cuda" else (2, "gloo")
+    backend = backend if torch.distributed.is_nccl_available() else "gloo"
     flags = f"--device {DEVICE} --steps 20 --optimizer adamw --batch-size {4 * processes}"
     with open("watched.py", "w") as script:
         script.write(
@@ -93,9 +142,8 @@ def test_a_process_on_every_gpu_matches_one_process(text):
             "train.Trainer.fit = watched\n"
             "train.main()\n"
         )
-    path = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     job = start(
-        torchrun(processes), "watched.py", TINY, "--data", text, flags, "--out all", env=path
+        torchrun(processes), "watched.py", TINY, "--data", text, flags, "--out all", env=PATH
     )
     out, _ = finish(job)
     places = [f"cuda:{n}" for n in range(processes)] if DEVICE == "cuda" else ["cpu"]

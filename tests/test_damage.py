@@ -251,3 +251,11 @@ def test_a_name_stays_text_and_a_log_file_gets_whole_lines(text, capsys):
     shown = "".join(capsys.readouterr()) + Path("out/report.md").read_bytes().decode()
     assert "日本語" in shown and not re.search("[\x1b\r]", shown)
     assert len(json.loads(Path("out/results.json").read_text())["variants"]) == 2
+
+
+def test_neither_a_runs_sample_nor_a_dry_run_drives_the_terminal(text, capsys):
+    Path("a\x1b[2J.txt").write_text("\x1b[2J red \x1b[31m\n" * 400)
+    train("a\x1b[2J.txt", "run", FLAGS, "--steps 20")
+    assert "x1b[" in (out := capsys.readouterr().out) and "\x1b" not in out
+    compare.main(words(TINY, "--dry-run --vary", [f"data=a\x1b[2J.txt,{text}"]))
+    assert "\x1b" not in "".join(capsys.readouterr())

@@ -185,6 +185,21 @@ def test_an_interface_that_leads_nowhere_is_named_at_once(text):
         assert "set GLOO_SOCKET_IFNAME" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
+def test_a_rank_that_starts_late_is_waited_for(text):
+    Path("late.py").write_text(
+        "import datetime, os, time, train\n"
+        "from runtime import job\n"
+        "job._CONNECT_TIMEOUT, groups = datetime.timedelta(seconds=3), job.side_groups\n"
+        "# The default group has formed by then, as a lazy one of NCCL would seem to have.\n"
+        "job.side_groups = lambda: time.sleep(10 * int(os.environ['RANK'])) or groups()\n"
+        "train.main()\n"
+    )
+    for process in ranks("--data", text, "--steps 1 --out run", script="late.py"):
+        finish(process)
+    assert saved_step(Path("run")) == 1
+
+
 SCALED = """
 import os, torch, train
 class Scaled(train.Job):  # accelerate scales only on GPUs; the rest is as it is there

@@ -192,3 +192,14 @@ def test_too_many_tokens_name_the_context():
     model = random_model(context=16)
     with pytest.raises(ValueError, match="17 tokens do not fit the context of 16"):
         model(random_tokens(1, 17))
+
+
+@needs_stock
+def test_running_out_of_memory_is_not_taken_for_an_edit():
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model = random_model()
+    model.norm.register_forward_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        computes_llama(model, ACTIVATIONS["silu"])

@@ -1,5 +1,6 @@
 """Preparation that is interrupted, reads from a bad network, or happens on another machine."""
 
+import base64
 import gzip
 import json
 import os
@@ -14,7 +15,7 @@ import pytest
 from helpers import assert_same_run, prose, refusal, resume, serving, train
 
 from data import corpus, machine
-from data.messages import UserError
+from data.messages import UserError, hide_secrets
 from data.readers import download, tables
 from data.tokenizer import OwnTokenizer
 
@@ -129,7 +130,11 @@ def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypa
         (here / "run.json").read_text()
     )
     assert "does not fit" in refusal(train, "a.txt", "other", "--vocab-size 500")
-    assert "no such file" in refusal(train, "b.txt", "other")
+    for other in "b.txt", "elsewhere/a.txt":
+        assert "no such file" in refusal(train, other, "other")
+    monkeypatch.setenv("NANOGLU_CACHE", str(Path("copy").absolute()))
+    monkeypatch.chdir("run")
+    resume(".", "--steps 5")
 
 
 def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, capsys):
@@ -142,6 +147,90 @@ def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, capsys
         resume(shutil.copytree("run", "twin"), *flags, "--steps 4")
     resume("run", "--steps 4")
     assert_same_run("run", "twin")
+
+
+def answering(answer):
+    """`answer(request, its number)` gives the status, the headers and the body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        requests = []
+
+        def do_GET(self):
+            self.requests.append(self)
+            status, headers, body = answer(self, len(self.requests))
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(body)
+
+    return serving(Handler)
+
+
+def test_a_password_in_a_url_logs_in_and_is_never_shown():
+    def answer(request, number):
+        assert not request.headers["User-Agent"].startswith("Python-urllib")  # Cloudflare bars it.
+        right = (
+            request.headers["Authorization"] == f"Basic {base64.b64encode(b'me:s3cret').decode()}"
+        )
+        return (200, {}, TEXT.encode()) if right else (401, {}, b"")
+
+    with answering(answer) as url:
+        assert ids(url.replace("//", "//me:s3cret@") + "/a.txt") == ids("a.txt")
+        wrong = url.replace("//", "//you:s3cret@") + "/a.txt?token=s3cret"
+        messages = [refusal(train, "a.txt", "run", "--data", [wrong])]
+    assert "401" in messages[0]
+    for gone in wrong, "http://me:s3cret@127.0.0.1:port/a.txt", "http://me:s3cret@/a.txt":
+        messages.append(refusal(train, "a.txt", "run", "--data", [gone]))
+    assert "s3cret" not in " ".join(messages)
+
+
+@pytest.mark.parametrize(
+    "name", ["token", "apikey", "AWSAccessKeyId", "X-Amz-Signature", "sig", "X-Goog-Credential"]
+)
+def test_only_a_secret_parameter_is_hidden(name):
+    plain = "https://a.org/b?author=Austen&keyword=tea&design=old&passage=3"
+    assert hide_secrets(f"{plain}&{name}=s3cret").startswith(f"{plain}&{name}=HIDDEN-")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+@pytest.mark.parametrize("cut", [False, True])
+def test_text_that_the_server_compresses_is_text(name, cut):
+    packed = gzip.compress(TEXT.encode())
+
+    def answer(request, number):
+        start = int(re.sub(r"\D", "", request.headers["Range"] or "0"))
+        headers = {"Content-Encoding": "gzip", "Content-Length": len(packed[start:])}
+        body = packed[start:][: 2000 if cut and number == 1 else None]
+        return (206 if start else 200) if start < len(packed) else 416, headers, body
+
+    with answering(answer) as url:
+        assert ids(f"{url}/{name}") == ids("a.txt")
+
+
+def test_a_server_that_is_not_ready_is_asked_again_and_its_excuse_is_no_text():
+    def answer(request, number):
+        return (200, {}, TEXT.encode()) if number == 5 else (202, {}, b"Your file is on its way.")
+
+    with answering(answer) as url:
+        with pytest.raises(UserError, match="202"):
+            ids(f"{url}/a.txt")
+        assert ids(f"{url}/a.txt") == ids("a.txt")
+
+
+def test_a_file_that_has_shrunk_below_what_arrived_is_fetched_afresh():
+    short = prose(9000)
+
+    def answer(request, number):
+        if number <= 4:
+            return 200, {"Content-Length": len(TEXT.encode())}, TEXT.encode()[:40_000]
+        return (416, {}, b"") if request.headers["Range"] else (200, {}, short.encode())
+
+    with answering(answer) as url:
+        with pytest.raises(UserError, match="cut short"):
+            ids(f"{url}/a.txt")
+        Path("a.txt").write_text(short, encoding="utf-8")
+        assert ids(f"{url}/a.txt") == ids("a.txt")
 
 
 @pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 64)])

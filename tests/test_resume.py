@@ -1,8 +1,11 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from helpers import (
@@ -94,6 +97,34 @@ def test_sigterm_saves_and_meanwhile_sampling_works_and_a_second_trainer_is_refu
     _, err = finish(process, succeeds=False)
     assert "--resume run" in err and "Traceback" not in err
     assert saved_step(Path("run")) == column("run", "step")[-1]
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+)
+def test_a_signal_that_also_closes_stderr_still_saves(text, number):
+    """As in `train.py 2>&1 | tee log`, or in a terminal that is closed."""
+    flags = "--out run --steps 9999 --eval-every 1 --save-every 9999"
+    process = start(ROOT / "train.py", TINY, "--data", text, flags)
+    wait_for_step("run", 2, process)
+    process.stdout.close()
+    process.stderr.close()
+    wait_for_step("run", column("run", "step")[-1] + 2, process)
+    process.send_signal(number)
+    assert process.wait(60) == 130 and saved_step(Path("run")) == column("run", "step")[-1]
+
+
+def test_without_flock_a_killed_run_resumes_and_a_live_one_keeps_others_out(copy, monkeypatch):
+    code = "import filelock\nwith filelock.SoftFileLock('run/.lock'): input('held\\n')"
+    monkeypatch.setattr("runtime.store.folders.FileLock", filelock.SoftFileLock)
+    (copy / ".lock").unlink(missing_ok=True)
+    holder = start("-c", [code], stdin=subprocess.PIPE)
+    holder.stdout.readline()
+    assert "delete run/.lock" in refusal(resume, copy, "--steps 121")
+    holder.kill()
+    holder.communicate()
+    resume(copy, "--steps 121")
+    assert saved_step(copy) == 121
 
 
 @pytest.mark.slow

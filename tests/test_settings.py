@@ -1,4 +1,5 @@
 import importlib
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -118,3 +119,25 @@ def test_a_long_context_with_a_large_vocabulary_is_split_into_micro_batches():
     settings = Settings(context=2048, vocab_size=50_000, device="cpu")
     assert hardware.micro_batch(settings, settings.model_config(), 1) == 1
     assert hardware.micro_batch(Settings(device="cpu"), Settings().model_config(), 1) == 16
+
+
+@pytest.mark.parametrize(
+    ("works", "cause"), [(False, "driver cannot start"), (True, "no kernels for the V100")]
+)
+def test_a_gpu_that_this_torch_cannot_use_is_named_with_the_remedy(
+    works, cause, monkeypatch, capsys
+):
+    answers = {"device_count": 1, "is_available": works, "get_device_name": "V100"}
+    answers |= {"get_device_capability": (7, 0), "get_arch_list": ["sm_75", "sm_120"]}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert re.search(f"{cause}.*cu126", refusal(train.main, words("--device cuda")))
+    assert hardware.choose_device("cpu") == "cpu" and not capsys.readouterr().err
+    if not works:
+        assert hardware.choose_device("auto") != "cuda" and cause in capsys.readouterr().err
+
+
+def test_the_memory_check_counts_ddps_copy_of_the_gradients():
+    config = Settings().model_config()
+    alone, together = (hardware.memory_needed(Settings(), config, n)[0] for n in (1, 2))
+    assert together - alone == 4 * config.parameters

@@ -51,7 +51,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # every decompressor and archive reader has errors of its own
-        kind = Dropped if isinstance(error, Dropped) else UserError
+        kind = type(error) if isinstance(error, Dropped) else UserError
         raise kind(f"{name}: {error}") from error
 
 

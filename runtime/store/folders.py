@@ -1,6 +1,7 @@
 """Who may write to a folder, so that no command replaces a file that it did not write."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -31,19 +32,23 @@ def new_folder(stem: str) -> Path:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other trainers out of a folder, and remove it again if nothing was written."""
     folder.mkdir(parents=True, exist_ok=True)
-    if (folder / LOCK).exists() and (folder / LOCK).stat().st_size:
+    path = folder / LOCK
+    # The lock file is empty. Where there is no flock, it holds its owner's process id and host.
+    owner = path.read_bytes() if path.exists() and path.stat().st_size else b""
+    if owner and not re.match(rb"\d+\r?\n", owner):
         refuse_to_replace(folder, LOCK)
-    lock = FileLock(folder / LOCK)
+    lock = FileLock(path)
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise UserError(f"another process is training in {folder}") from None
+        stale = f"; if it was killed on another machine, delete {path}" if owner else ""
+        raise UserError(f"another process is training in {folder}{stale}") from None
     try:
         yield
     finally:
         lock.release()
-        if not any(path.name != LOCK for path in folder.iterdir()):
-            (folder / LOCK).unlink(missing_ok=True)
+        if not any(other.name != LOCK for other in folder.iterdir()):
+            path.unlink(missing_ok=True)
             with suppress(OSError):
                 folder.rmdir()
 
