@@ -1,6 +1,8 @@
 """What every command does around its work: text output, errors and exit codes."""
 
+import atexit
 import functools
+import gc
 import io
 import os
 import shlex
@@ -25,6 +27,10 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def run(argv: list[str] | None = None) -> None:
+        if argv is None:
+            # Torch's imports leave many objects and no garbage. Not searching them saves a second.
+            gc.freeze()
+            atexit.register(gc.freeze)
         launched = argv is None and int(os.environ.get("WORLD_SIZE", "1")) > 1
         with _leaving_at_once() if launched else nullcontext():
             guarded(argv)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,8 +51,9 @@ def probing(model: nn.Module) -> Iterator[None]:
     """In eval mode and full fp32, leaving no trace in the model or in torch's random numbers."""
     device, modes = device_of(model), {module: module.training for module in model.modules()}
     # On a GPU, matmuls and cuDNN each have a switch for TF32, whose error is about 1e-3.
-    precision, cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn
-    switches = {kind: kind.fp32_precision for kind in (cudnn.conv, cudnn.rnn)}  # type: ignore[attr-defined]
+    precision = torch.get_float32_matmul_precision()
+    cudnn: Any = torch.backends.cudnn
+    switches = {kind: kind.fp32_precision for kind in (cudnn.conv, cudnn.rnn)}
     # For mixed precision, accelerate replaces `forward` with one that turns autocast on.
     mixed = vars(model).pop("forward") if "_original_forward" in vars(model) else None
     try:
