@@ -36,7 +36,7 @@ class Flags:
     whether its differences hold. Several are crossed."""
     seeds: int = 5
     """Runs of each variant, with seeds counting up from --seed."""
-    lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|RATE ...")] = ()
+    lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|LR ...")] = ()
     """Give each variant the best of these learning rates, chosen on a seed of its own. auto
     searches until the best has a worse one on each side."""
     out: Path | None = None

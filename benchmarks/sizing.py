@@ -131,9 +131,9 @@ def main(argv: list[str]) -> None:
         for optimizer in flags.optimizers:
             case = f"{size} {optimizer}, {flags.steps} steps"
             own = f"{sized} --optimizer {optimizer}"
-            rate = measure(flags, case, 1, own)["lr"]
+            lr = measure(flags, case, 1, own)["lr"]
             for factor in 0.5, 2:
-                measure(flags, case, factor, f"{own} --lr {factor * rate}")
+                measure(flags, case, factor, f"{own} --lr {factor * lr}")
     print(report())
 
 

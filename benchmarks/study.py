@@ -1,4 +1,4 @@
-"""Does the gate pay in a longer run? Train the cells that docs/study/ lacks, and draw from it.
+"""Does the gate pay in a longer run? Train the cells that docs/study/ lacks, and plot them all.
 
 python -m benchmarks.study [--data novels/] [--optimizers muon] [--steps 300 1000]
 

@@ -146,7 +146,7 @@ class HardwareSettings:
     compile: Annotated[str, one_of("compile")] = "auto"
     """auto uses torch.compile when the run is long enough to repay it."""
     fast: bool = field(default=True, kw_only=True)
-    """--no-fast turns off the quicker ways to the same numbers, so that only model.py computes."""
+    """--no-fast turns off the fast paths, so that only model.py computes."""
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,28 @@
 """A corpus ready to train on: its tokenizer and token files, built once and cached."""
 
-import hashlib
 import json
 import math
-import os
-import shutil
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from data import cache, overlap, packing, text
+from data import overlap, packing, text
 from data.batches import Text, Tokens, token_type
+from data.cache import CachedText, key
 from data.chat import template
-from data.files import naming, replacing, write_whole
-from data.layout import cache_folder
-from data.messages import UserError, count, hide_secrets, note, progress
+from data.messages import UserError, count, note, progress
 from data.readers import finding
-from data.readers.download import Dropped
-from data.readers.finding import Loose, Missing, Source
+from data.readers.finding import Source
 from data.readers.reading import Reading, few, unescape
 from data.settings import DataSettings
 from data.tokenizer import OwnTokenizer, Tokenizer
+from legacy import old_names
 
-CACHE_VERSION = 2  # part of every key: raise it when the same input should give other tokens
 _RESUMABLE = 2**26  # bytes; less is tokenized again in seconds
 
 
@@ -59,145 +51,41 @@ def prepare(
     A `portable` result is also found, by its sources' names, where they are missing.
     """
     reading = Reading(unescape(settings.split_on or ""), old_reader)
-    with _Preparation(settings, reading).begun() as job:
+    with CachedText(settings, reading, find_sources, read_and_split).begun() as files:
         # The documents are read, and split into training and held-out text, only if the cache
         # lacks something. Until then its index stands in for them.
-        summary = job.summary()
+        summary = files.summary()
         texts = {name: Text(**values) for name, values in summary["texts"].items()}
 
         if tokenizer is None:
             kind = "chars" if settings.tokenizer == "chars" else settings.vocab_size
-            path = job.cached(
+            path = files.cached(
                 f"{key(texts['train'].digest, kind)}.model",
-                lambda to: to.write_bytes(train_tokenizer(job.scratch / "train.txt", settings)),
+                lambda to: to.write_bytes(train_tokenizer(files.scratch / "train.txt", settings)),
             )
             tokenizer = OwnTokenizer(path.read_bytes())
 
         chats = bool(summary["conversations"])
         tokenizer = template.for_conversations(tokenizer) if chats else tokenizer
-        train, val = (job.tokens(name, texts[name], tokenizer, chats) for name in ("train", "val"))
-        job.write_index(portable)
-    return Corpus(tokenizer, train, val, job.notes + summary["notes"], summary["shapes"])
-
-
-def _relative(name: str) -> str:
-    with suppress(ValueError):  # On Windows it may be on another drive.
-        return Path(os.path.relpath(name)).as_posix() if os.path.isabs(name) else name
-    return name
-
-
-def _file_name(name: str) -> str:
-    return Path(name).name
-
-
-class _Preparation:
-    """One text's files in the cache. Its index is a summary of the text, found by the sources'
-    names and dates. Every other file is found by a digest of what it was made from."""
-
-    def __init__(self, settings: DataSettings, reading: Reading):
-        self.settings, self.reading, self.folder = settings, reading, cache_folder()
-        how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-        options = [*how, settings.split_on, reading.old]
-        # What --prepare-only made is found by the sources' paths, absolute or relative.
-        # Release 893bc88 stored it by their file names alone.
-        given = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
-        whole, relative, bare = (
-            [[*map(form, names)] for names in given] for form in (str, _relative, _file_name)
+        train, val = (
+            _tokens(files, name, texts[name], tokenizer, chats) for name in ("train", "val")
         )
-        self.portable = [key("paths", whole, options), key("paths", relative, options)]
-        self.missing: Missing | None = None
-        try:
-            self.train, self.val, self.notes = find_sources(settings, reading)
-            found = self.train + self.val
-            stamps, self.settled = stamp(found)
-            self.key = key(stamps, len(self.train), [isinstance(s, Loose) for s in found], options)
-        except Missing as error:
-            keys = [*self.portable, key(bare, options)]
-            if not (stored := [k for k in keys if (self.folder / f"{k}.json").exists()]):
-                raise
-            self.key, self.missing, self.settled = stored[0], error, False
-            self.notes = [
-                f"{error}, so the tokens are those that --prepare-only made under that name"
-            ]
-        self.index = self.folder / f"{self.key}.json"
-        self.scratch = self.folder / f"{self.key}.scratch"  # It is always removed.
-        self.kept = reading.downloads = self.folder / f"{self.key}.partial"  # This outlasts Ctrl-C.
-        self.indexed: dict | None = None
-        self.read: dict | None = None
-
-    @contextmanager
-    def begun(self) -> Iterator[Self]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with wait_for(self.folder / f"{self.key}.lock"), _workspace(self.scratch, self.kept):
-            if cache.is_intact(self.index, self.scratch):
-                self.indexed = json.loads(self.index.read_bytes())
-            yield self
-
-    def summary(self) -> dict:
-        return self.indexed or self.read_text()
-
-    def read_text(self) -> dict:
-        """Write train.txt and val.txt to the scratch folder, once."""
-        if self.missing:
-            raise UserError(
-                f"{self.missing}, and what --prepare-only made does not fit these flags"
-            )
-        if self.read is None:
-            self.read = read_and_split(
-                self.train, self.val, self.settings, self.scratch, self.reading
-            )
-        if self.indexed and self.indexed["texts"] != self.read["texts"]:
-            self.index.unlink()
-            raise UserError("the text has changed since it was cached; run the command again")
-        return self.read
-
-    def cached(self, name: str, write: Callable[[Path], object]) -> Path:
-        path = self.folder / name
-        if not cache.is_intact(path, self.scratch):
-            self.read_text()
-            with replacing(path, self.scratch) as target:
-                write(target)
-            cache.store_checksum(path, self.scratch)
-        return path
-
-    def tokens(self, name: str, content: Text, tokenizer: Tokenizer, chats: bool) -> Tokens:
-        vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
-        if chats:
-            vocabulary += template.template_of(tokenizer), template.ends_of(tokenizer)
-        file, source = f"{key(content.digest, vocabulary)}.tokens", self.scratch / f"{name}.txt"
-        if chats:
-            return packing.Packed(
-                self.cached(file, partial(packing.tokenize, source, tokenizer)), content
-            )
-        write = partial(tokenize, source, tokenizer, kept=self.kept / file)
-        return Tokens(self.cached(file, write), tokenizer.size, content)
-
-    def write_index(self, portable: bool) -> None:
-        keys = [self.key] if self.settled and not self.indexed else []
-        if portable:
-            keys += self.portable
-        elif self.missing and self.key != self.portable[0]:  # A resume may start in another folder.
-            keys.append(self.portable[0])
-        for path in (self.folder / f"{name}.json" for name in keys):
-            write_whole(path, json.dumps(self.summary()), self.scratch)
-            cache.store_checksum(path, self.scratch)
+        files.write_index(portable)
+    return Corpus(tokenizer, train, val, files.notes + summary["notes"], summary["shapes"])
 
 
-@contextmanager
-def _workspace(scratch: Path, kept: Path) -> Iterator[None]:
-    scratch.mkdir(exist_ok=True)
-    keeping = False
-    try:
-        with naming(scratch):
-            yield
-    except (Dropped, KeyboardInterrupt):
-        if keeping := kept.exists() and any(path.stat().st_size for path in kept.iterdir()):
-            note(f"the same command goes on from what {kept} holds")
-        raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        if not keeping:
-            shutil.rmtree(kept, ignore_errors=True)
+def _tokens(
+    files: CachedText, name: str, content: Text, tokenizer: Tokenizer, chats: bool
+) -> Tokens:
+    vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
+    if chats:
+        vocabulary += template.template_of(tokenizer), template.ends_of(tokenizer)
+    file, source = f"{key(content.digest, vocabulary)}.tokens", files.scratch / f"{name}.txt"
+    if chats:
+        path = files.cached(file, partial(packing.tokenize, source, tokenizer))
+        return packing.Packed(path, content)
+    path = files.cached(file, partial(tokenize, source, tokenizer, kept=files.kept / file))
+    return Tokens(path, tokenizer.size, content)
 
 
 def find_sources(
@@ -218,36 +106,6 @@ def find_sources(
             raise UserError("--val-data is all of --data; held-out text must be other text")
         notes.append(f"not training on {count(len(shared), 'file')} that --val-data also names")
     return train or finding.standard_library(), val, notes
-
-
-def stamp(found: Sequence[Source]) -> tuple[list[object], bool]:
-    """What changes when a source does, without reading it, and whether that can be relied on.
-
-    A file written a moment ago may change again within the same tick of its file system's clock.
-    """
-    stamps: list[object] = []
-    newest = 0.0
-    for source in found:
-        stamps.append(hide_secrets(str(source)))
-        for path in finding.local_files(source):
-            status = path.stat()
-            stamps.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            newest = max(newest, status.st_ctime)
-    return stamps, time.time() - newest > 2
-
-
-def key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([CACHE_VERSION, parts]).encode()).hexdigest()[:32]
-
-
-def wait_for(path: Path) -> FileLock:
-    lock = FileLock(path)
-    try:
-        with lock.acquire(timeout=3):
-            pass
-    except Timeout:
-        note(f"waiting for another process that is preparing the same text, and holds {path}")
-    return lock
 
 
 def read_and_split(
@@ -342,3 +200,6 @@ def tokenize(source: Path, tokenizer: Tokenizer, target: Path, kept: Path | None
                     mark.write_text(json.dumps([number, size]))
             bar.update(len("".join(texts).encode()))
     work.replace(target)
+
+
+__getattr__ = old_names(__name__)

@@ -132,7 +132,7 @@ def test_the_tokenizers_sample_is_bounded_and_reaches_the_end():
 
 def test_one_changed_byte_rebuilds_the_tokens_and_no_change_reads_nothing(cache, monkeypatch):
     now = time.time
-    monkeypatch.setattr(corpus.time, "time", lambda: now() + 10)  # the file is not brand new
+    monkeypatch.setattr("time.time", lambda: now() + 10)  # the file is not brand new
     path = Path(write("a.txt", prose(5000)))
     first, stamp = decoded(prepare(path), "train"), path.stat()
     with monkeypatch.context() as patch:

@@ -1,1 +1,1 @@
-"""Faster ways to the numbers that model.py defines. `--no-fast` turns them all off."""
+"""Fast paths to the numbers that model.py defines. `--no-fast` turns them all off."""

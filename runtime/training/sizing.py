@@ -1,7 +1,7 @@
 """The rules behind --size and --minutes.
 
 `python -m benchmarks.sizing` measures what they rest on and refits BEST_SIZE. Above a few million
-parameters they are lines drawn to published models; docs/performance.md says which.
+parameters they are extrapolated towards published models; docs/performance.md says which.
 """
 
 import math
