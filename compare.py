@@ -3,20 +3,26 @@
 A comparison is cells x variants x seeds. Without --across it has one cell.
 """
 
+import gc
 import math
+import operator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from analysis import across_report, summary, tuning
 from analysis.across import Across, Cell
-from analysis.comparison import Comparison, Result, Variant
-from analysis.planning import PlannedCell, cell_name, claim, folder_names, plan_comparison
+from analysis.comparison import INIT_WEIGHTS, TRAINING_CODE, UNDETECTED, Comparison, Result, Variant
+from analysis.planning import PlannedCell, cell_name, claim, plan_comparison, trains_apart
 from analysis.report import Commands, write_report
-from analysis.results import group_runs, is_over, read_result
+from analysis.results import check_same_code, group_runs, is_over, read_result
+from analysis.sites import Against, Site, own_worker, sites_in
+from analysis.statistics import LOOKS, Within
 from analysis.variants import (
     TUNING_SEED,
     Flags,
@@ -35,27 +41,35 @@ from runtime import hardware
 from runtime.command import command, command_line, short
 from runtime.job import Job
 from runtime.store.checkpoint import read_json
-from runtime.store.code import STOCK, version_of
 from runtime.store.folders import new_folder, refuse_to_replace
-from runtime.store.record import read_record
 from runtime.training import timing
 from train import Diverged, train
 
+T = TypeVar("T")
 
-def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
+
+def train_once(
+    settings: Settings, folder: Path, job: Job, bar: tqdm, site: Site | None = None
+) -> Result:
     """Train the run in `folder`, or as much of it as is left."""
-    settings = replace(settings, out=str(folder))
+    settings, worker = replace(settings, out=str(folder)), site and site.worker
+    ask = operator.call if worker else job.ask_first  # A worker's run is this process's alone.
     bar.set_postfix_str(folder.name, refresh=False)
-    over, resume = job.ask_first(lambda: (is_over(folder, settings), (folder / CONFIG).exists()))
+    over, resume = ask(lambda: (is_over(folder, settings), (folder / CONFIG).exists()))
+    if resume and not (site and site.theirs):
+        ask(lambda: check_same_code(folder))
     before = bar.n
-    if resume and job.ask_first(lambda: read_record(folder)).get("code", STOCK) != version_of():
-        raise UserError(f"{folder} was trained by another model.py; remove it")
-    if not over:
+    if site and worker and not over:
+        for _ in worker.train(site.values(settings), resume):
+            bar.update()
+    elif not over:
         with suppress(Diverged):
             train(settings, resume, on_step=lambda step, figures: bar.update())
+        gc.collect()  # A finished model is part of reference cycles, which would keep its memory.
     assert bar.total is not None
     bar.total -= settings.steps - (bar.n - before)  # Steps that are not trained now take no time.
-    result = job.ask_first(lambda: read_result(folder))
+    result = ask(lambda: read_result(folder))
+    result.reused = over
     if not over and result.diverged:
         note(f"{folder.name}: diverged")
     elif not over:
@@ -65,46 +79,76 @@ def train_once(settings: Settings, folder: Path, job: Job, bar: tqdm) -> Result:
     return result
 
 
-def _runs(variants: dict[str, Settings], seeds: int, out: Path) -> list[tuple[str, Settings, Path]]:
-    """Seed by seed, so that a busy machine slows all variants alike."""
-    stems = folder_names(list(variants))
-    return [
-        (name, replace(s, seed=s.seed + n), out / f"{stems[name]}-seed{s.seed + n}")
-        for n in range(seeds)
-        for name, s in variants.items()
-    ]
-
-
 def train_variants(
-    variants: dict[str, Settings], flags: Flags, out: Path, job: Job
+    variants: dict[str, Settings],
+    flags: Flags,
+    out: Path,
+    job: Job,
+    sites: dict[str, Site] | None = None,
+    cells: int = 1,
 ) -> tuple[Comparison, list[str]]:
-    """One cell: tune each variant's learning rate if --lrs asks for it, then train every seed."""
-    stems, notes = folder_names(list(variants)), []
+    """One cell: tune each variant's learning rate if --lrs asks for it, then train the seeds."""
+    places, notes = sites or sites_in(out, list(variants)), []
     runs: dict[str, dict[int, Result]] = {name: {} for name in variants}
-    steps = sum(settings.steps for settings in variants.values()) * flags.seeds
-    with progress("comparing", steps, "step", smoothing=0.0) as bar:
-
-        def loss_at(name: str, lr: float) -> float:
-            trial = replace(variants[name], lr=lr, seed=variants[name].seed + TUNING_SEED)
-            bar.total = (bar.total or 0) + trial.steps
-            result = train_once(trial, out / "tuning" / f"{stems[name]}-lr{lr}", job, bar)
-            return result.final("val_loss") or math.inf
-
-        for name, settings in variants.items() if flags.lrs else ():
-            losses = {lr: loss_at(name, lr) for lr in flags.lrs if lr != "auto"}
-            losses = losses or tuning.search(settings.lr or 0, partial(loss_at, name))
-            variants[name] = replace(settings, lr=tuning.best(losses))
-            notes.append(tuning.describe(name, losses))
-        for name, settings, folder in _runs(variants, flags.seeds, out):
-            runs[name][settings.seed] = train_once(settings, folder, job, bar)
     text_varied = not TRAINING_TEXT.isdisjoint(map(setting_of, vary_specs(flags)))
-    return Comparison([Variant(name, runs[name]) for name in variants], text_varied), notes
+    # Under --across, half of the 5% of false verdicts is kept for the trends.
+    shares = (len(variants) - 1) * cells * (2 if flags.across else 1)
+    within = Within(flags.within, shares) if flags.within else None
+
+    def each(work: Callable[..., T], tasks: list[tuple]) -> list[T]:
+        """The processes do every task together or, if they have workers, deal the tasks out."""
+        apart = any(site.worker for site in places.values())
+        return job.deal(work, tasks) if apart else [work(*task) for task in tasks]
+
+    def loss_at(name: str, lr: float) -> float:
+        trial = replace(variants[name], lr=lr, seed=variants[name].seed + TUNING_SEED)
+        bar.total += trial.steps
+        result = train_once(trial, places[name].trial(lr), job, bar, places[name])
+        return result.final("val_loss") or math.inf
+
+    def tune(name: str) -> dict[float, float]:
+        losses = {lr: loss_at(name, lr) for lr in flags.lrs if lr != "auto"}
+        return losses or tuning.search(variants[name].lr or 0, partial(loss_at, name))
+
+    def run(name: str, seed: int) -> Result:
+        settings = replace(variants[name], seed=seed)
+        return train_once(settings, places[name].run(seed), job, bar, places[name])
+
+    bar: Any
+    with progress("comparing", 0, "step", smoothing=0.0) as bar:
+        tuned = [(name,) for name in variants if flags.lrs]
+        for (name,), losses in zip(tuned, each(tune, tuned), strict=True):
+            variants[name] = replace(variants[name], lr=tuning.best(losses))
+            notes.append(tuning.describe(name, losses))
+        (baseline, *unsettled), done = variants, 0
+        for seeds in (look * flags.seeds for look in (LOOKS if within else [1])):
+            # Seed by seed, so that a busy machine slows all variants alike.
+            names = baseline, *unsettled
+            tasks = [(n, variants[n].seed + k) for k in range(done, seeds) for n in names]
+            bar.total += sum(variants[name].steps for name, _ in tasks)
+            for (name, seed), result in zip(tasks, each(run, tasks), strict=True):
+                runs[name][seed] = result
+            comparison = Comparison([Variant(n, runs[n]) for n in variants], text_varied, within)
+            done, unsettled = seeds, [v.name for v in comparison.others if v.verdict == UNDETECTED]
+            if not unsettled:
+                break
+    if reused := sum(result.reused for result in comparison.runs):
+        notes.append(f"Reused {reused} of {count(len(comparison.runs), 'run')}, trained earlier.")
+    return comparison, notes
 
 
-def seconds_left(variants: dict[str, Settings], flags: Flags, out: Path, processes: int) -> float:
-    trials = 3 if "auto" in flags.lrs else len(flags.lrs)  # A search takes at least three.
-    left = sum(not is_over(folder, s) for _, s, folder in _runs(variants, flags.seeds, out))
-    left += max(0, trials * len(variants) - len(list(out.glob("tuning/*"))))
+def seconds_left(
+    variants: dict[str, Settings],
+    flags: Flags,
+    out: Path,
+    processes: int,
+    sites: dict[str, Site] | None = None,
+) -> float:
+    trials, left = 3 if "auto" in flags.lrs else len(flags.lrs), 0  # A search takes three or more.
+    for name, site in (sites or sites_in(out, list(variants))).items():
+        settings = variants[name]
+        left += sum(not is_over(site.run(settings.seed + n), settings) for n in range(flags.seeds))
+        left += max(0, trials - len(list(site.folder.glob(f"tuning/{site.stem}-lr*"))))
     if not left:
         return 0
     first = next(iter(variants.values()))
@@ -113,16 +157,25 @@ def seconds_left(variants: dict[str, Settings], flags: Flags, out: Path, process
     return left * (each * sum(work) / len(work) / work[0] + 1)
 
 
-def _begin(cells: list[PlannedCell], flags: Flags, out: Path, job: Job, stack: ExitStack) -> None:
+def _begin(
+    cells: list[PlannedCell],
+    sites: list[dict[str, Site]],
+    flags: Flags,
+    out: Path,
+    job: Job,
+    stack: ExitStack,
+) -> None:
     """Claim the folders, and say what is to come."""
     if flags.across:
         claim(out, {"--across": list(cells[0].choice.labels)}, stack)
     for cell in cells:
-        claim(cell.folder, cell.plan, stack)
+        claim(cell.folder, cell.plan, stack, cell.origin)
     where = f"{count(len(cells), 'cell')} of {short(out)}" if flags.across else short(out)
-    note(f"comparing {', '.join(cells[0].variants)} over {count(flags.seeds, 'seed')} in {where}")
-    if seconds := sum(seconds_left(c.variants, flags, c.folder, job.size) for c in cells):
-        more = ", or more for the search" if "auto" in flags.lrs else ""
+    most = f", and at most {LOOKS[-1] * flags.seeds}," if flags.within else ""
+    note(f"comparing {', '.join(sites[0])} over {count(flags.seeds, 'seed')}{most} in {where}")
+    pairs = zip(cells, sites, strict=True)
+    if seconds := sum(seconds_left(c.variants, flags, c.folder, job.size, s) for c, s in pairs):
+        more = ", or more" if "auto" in flags.lrs or flags.within else ""
         note(f"expect about {timing.duration(seconds)}{more}")
 
 
@@ -137,10 +190,10 @@ def report(
     _show(write_report(comparison, notes, out, commands), out)
 
 
-def _commands(typed: list[str], longer: list[str] | None) -> Commands:
+def _commands(typed: list[str], longer: list[str] | None, diff: str = "") -> Commands:
     """`longer` are flags to which `--across steps=...` can be added, if there are such."""
     repeat, start = (command_line("compare", *map(hide_secrets, a)) for a in (typed, longer or []))
-    return Commands(repeat, "" if longer is None else start)
+    return Commands(repeat, "" if longer is None else start, diff)
 
 
 def _without_length(flags: Flags, given: Values) -> list[str] | None:
@@ -148,7 +201,8 @@ def _without_length(flags: Flags, given: Values) -> list[str] | None:
     across, varied = across_specs(flags), vary_specs(flags)
     if "minutes" in map(setting_of, across) or "steps" in map(setting_of, varied):
         return None
-    own = {"vary": tuple(varied), "seeds": flags.seeds, "lrs": flags.lrs}
+    own: Values = {"vary": tuple(varied), "seeds": flags.seeds, "lrs": flags.lrs}
+    own |= {"against": flags.against, "within": flags.within}
     own["across"] = tuple(spec for spec in across if setting_of(spec) != "steps")
     shared = {name: value for name, value in given.items() if name != "steps"}
     return as_flags(shared | {name: value for name, value in own.items() if value})
@@ -171,8 +225,47 @@ def _report_on_runs(folders: list[str], flags: Flags, argv: list[str]) -> None:
     }
     specs = [f"{name}={','.join(map(str, values))}" for name, values in differing.items()]
     longer = ["--config", short(comparison.baseline.first.folder / CONFIG), "--vary", *specs]
-    plain = len(specs) == 1 and differing.keys().isdisjoint({CODE, "steps", "device", *TEXT})
+    plain = len(specs) == 1 and differing.keys().isdisjoint(
+        {CODE, TRAINING_CODE, INIT_WEIGHTS, "steps", "device", *TEXT}
+    )
     report(comparison, [], out, _commands(argv, longer if plain else None))
+
+
+def _compare(
+    cells: list[PlannedCell],
+    flags: Flags,
+    out: Path,
+    job: Job,
+    against: Against | None,
+    commands: Commands,
+    stack: ExitStack,
+) -> None:
+    """Train and report each cell, and then what holds across them."""
+    if against:
+        sites = [against.add_baseline(cell, flags, out) for cell in cells]
+    else:
+        worker = own_worker(job, stack) if trains_apart(cells, flags, job.size) else None
+        sites = [sites_in(cell.folder, list(cell.variants), worker) for cell in cells]
+    job.ask_first(lambda: _begin(cells, sites, flags, out, job, stack))
+    done, times = [], []
+    for cell, places in zip(cells, sites, strict=True):
+        try:
+            comparison, notes = train_variants(
+                cell.variants, flags, cell.folder, job, places, len(cells)
+            )
+        except KeyboardInterrupt:
+            note("stopped; the same command continues the comparison")
+            raise
+        if against:
+            notes.insert(0, job.ask_first(partial(against.time, cell, places, comparison)))
+            times.append(f"{cell_name(cell.choice)}: {notes[0]}")
+        text = job.ask_first(partial(write_report, comparison, notes, cell.folder, commands))
+        done.append(Cell(cell.choice.values, cell.choice.labels, cell.folder.name, comparison))
+        if flags.across:
+            note("\n".join([*notes, f"{short(cell.folder)} is done"]))
+    if flags.across:
+        text = job.ask_first(lambda: across_report.write_report(Across(done), out, commands, times))
+    job.ask_first(lambda: _show(text, out))
 
 
 @command
@@ -185,30 +278,18 @@ def main(argv: list[str]) -> None:
     typed = as_typed(given)
     device = hardware.choose_device(typed.device)
     job = Job(device, hardware.choose_precision(typed.precision, device))
-    out, cells = plan_comparison(flags, given, job)
-    for cell in cells if typed.dry_run else ():
-        for name, settings in cell.variants.items():
-            title = f"{cell_name(cell.choice)} {name}".strip()
-            print(printable(title), summary.describe_dry_run(settings), "", sep="\n")
-    if typed.dry_run or typed.prepare_only:
-        return
-
-    commands, done = _commands(argv, _without_length(flags, given)), []
     with ExitStack() as stack:
-        job.ask_first(lambda: _begin(cells, flags, out, job, stack))
-        for cell in cells:
-            try:
-                comparison, notes = train_variants(cell.variants, flags, cell.folder, job)
-            except KeyboardInterrupt:
-                note("stopped; the same command continues the comparison")
-                raise
-            text = job.ask_first(partial(write_report, comparison, notes, cell.folder, commands))
-            done.append(Cell(cell.choice.values, cell.choice.labels, cell.folder.name, comparison))
-            if flags.across:
-                note("\n".join([*notes, f"{short(cell.folder)} is done"]))
-        if flags.across:
-            text = job.ask_first(lambda: across_report.write_report(Across(done), out, commands))
-        job.ask_first(lambda: _show(text, out))
+        against = Against(flags.against, job, stack) if flags.against else None
+        out, cells = plan_comparison(flags, given, job, against.digest if against else None)
+        for cell in cells if typed.dry_run else ():
+            for name, settings in cell.variants.items():
+                title = printable(f"{cell_name(cell.choice)} {name}".strip())
+                print(title, summary.describe_dry_run(settings), "", sep="\n")
+        if not (typed.dry_run or typed.prepare_only):
+            commands = _commands(
+                argv, _without_length(flags, given), against.diff if against else ""
+            )
+            _compare(cells, flags, out, job, against, commands, stack)
 
 
 __getattr__ = old_names(__name__)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
@@ -49,13 +50,17 @@ class Flags:
     """Print JSON in place of a table."""
     fast: bool = field(default=True, kw_only=True)
     """--no-fast leaves attention to torch's own choice of kernel."""
+    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = field(default=False, kw_only=True)
+    """Open it even though model.py now gives other logits than when it was saved."""
 
 
 def evaluate(flags: Flags) -> dict[str, float]:
     device = hardware.choose_device(flags.device)
     opened = Checkpoint.open(flags.model)
     folder = opened.folder.resolve()
-    in_run = folder.name in (BEST, LAST) and (folder.parent / CONFIG).exists()
+    in_run = (
+        re.fullmatch(rf"{BEST}|{LAST}|step-\d+", folder.name) and (folder.parent / CONFIG).exists()
+    )
     if not (in_run or flags.data):
         raise UserError(f"{flags.model} is not in a run, so it has no held-out text; give --data")
     settings = (
@@ -92,7 +97,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
         check_same_text(record, corpus, settings)
         tokens = corpus.val
     hardware.tune_process(device)
-    model = opened.load(device)
+    model = opened.load(device, allow_edits=flags.allow_edits)
     with (
         progress("scoring", tokens.scored, "token", unit_scale=True) as bar,
         torch.autocast(device, hardware.DTYPES[precision], enabled=precision != "fp32"),

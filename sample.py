@@ -5,7 +5,7 @@ and back, and reads the flags.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -166,6 +166,8 @@ class Flags:
     """Hold a conversation, a line of the input a turn. --prompt is the first turn."""
     system: str | None = None
     """The system message of --chat."""
+    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = field(default=False, kw_only=True)
+    """Open it even though model.py now gives other logits than when it was saved."""
 
 
 def newest_run() -> Path:
@@ -195,7 +197,7 @@ def main(argv: list[str]) -> None:
         raise UserError("--system needs --chat")
     most_tokens = len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens
     hardware.check_sampling_fits(checkpoint.config, how.num_samples, most_tokens, device)
-    model, tokenizer = checkpoint.load(device), checkpoint.tokenizer
+    model, tokenizer = checkpoint.load(device, allow_edits=flags.allow_edits), checkpoint.tokenizer
     if flags.chat:
         chat(model, tokenizer, how, flags.system)
     elif flags.interactive:

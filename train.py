@@ -23,6 +23,7 @@ from data.messages import UserError, note, printable, progress
 from data.packing import Packed
 from model import Llama
 from runtime import hardware
+from runtime.causality import check_causal
 from runtime.command import command, command_line, short
 from runtime.fast.attention import attention_kernel
 from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
@@ -67,6 +68,8 @@ def train(
             if settings.embed_init:  # Tokens that have like neighbours start with like embeddings.
                 start_from_text(model, corpus.train, settings.embed_init, settings.seed)
         model.to(job.device)
+        if not (run.step or settings.allow_future):  # An edit may let it see its own targets.
+            check_causal(model, settings.context)
 
         # 3. The optimizer: Muon for the blocks' matrices, and AdamW for the rest.
         optimizer = Optimizer(model, settings)
@@ -171,6 +174,8 @@ class Trainer:
         logging = evaluating or step % settings.log_every == 0
         saving = final or stopping or step % settings.save_every == 0
         line = {}
+        # A model can have more logged, as with self.figures = {"aux_loss": aux_loss.detach()}.
+        figures = dict(getattr(run.model, "figures", {}))
         if logging or saving:  # Reading the loss waits for the device, so other steps do not.
             train_loss = self.job.sum(loss.item()) / self.job.size
             self.check_finite(train_loss, step)
@@ -179,7 +184,8 @@ class Trainer:
             if evaluating or saving:  # This very update may have ruined the weights.
                 self.check_finite(scores["val_loss"] if scores else self.probe(), step)
         if logging and run.writes:
-            line = metrics.log(step, train_loss=train_loss, lr=lr, grad_norm=norm.item(), **scores)
+            figures |= {"train_loss": train_loss, "lr": lr, "grad_norm": norm, **scores}
+            line = metrics.log(step, **{name: float(value) for name, value in figures.items()})
         with metrics.paused():  # Unless we wait, a large model is written during the next steps.
             if evaluating:  # best/ is for sampling.
                 run.save_if_best(step, scores, wait=final)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from analysis.comparison import UNITS, Comparison, Variant
-from analysis.statistics import Paired, holm
+from analysis.comparison import UNDETECTED, UNITS, Comparison, Variant, after_correction
+from analysis.statistics import ALPHA, LOOKS, Paired, holm
 from runtime.store.logs import series
 
 
@@ -74,9 +74,10 @@ class Trend:
         if changed := [place for place, change in self.changes.items() if change.real]:
             if len(set(signs)) > 1:
                 return "changes sign"
-            return (
-                "shrinks" if abs(self.gaps[changed[-1]].mean) < abs(self.gaps[0].mean) else "grows"
-            )
+            first, last = self.gaps[0], self.gaps[changed[-1]]
+            if abs(last.mean) < abs(first.mean) and not (last.real and first.mean * last.mean < 0):
+                return "shrinks"
+            return "grows" if first.mean * last.mean > 0 else "changes"
         if len(signs) == len(self.gaps) and len(set(signs)) == 1:
             return "holds"
         return "unsettled" if signs else "no detectable difference"
@@ -93,6 +94,8 @@ class Trend:
             return f"{start} cannot be judged, since some cell has no verdict."
         place = max(self.changes, key=lambda n: (self.changes[n].real, n))
         change = f"from {labels[0]} to {labels[place]} it moves by {self.changes[place]}"
+        if (paired := self.changes[place].paired) and paired.excludes_zero:
+            change += "" if self.changes[place].real else ", which the correction does not confirm"
         found = ", ".join(label for label, gap in zip(labels, self.gaps, strict=True) if gap.real)
         verb = {
             "holds": "holds: it is found at every value, with no detectable change",
@@ -116,23 +119,35 @@ class Across:
             for axis in self.axes
             for line in self.lines(axis)
         ]
-        tests = [*self.gaps.values(), *(t for trend in self.trends for t in trend.changes.values())]
-        real = holm([test.paired.p_value if test.paired else 1.0 for test in tests])
-        for test, is_real in zip(tests, real, strict=True):
+        self.within = cells[0].comparison.within
+        changes = [test for trend in self.trends for test in trend.changes.values()]
+        # Under --within the cells have their verdicts, from half of the 5%. The rest is for the
+        # trends, at any of the looks.
+        self.tests = changes if self.within else [*self.gaps.values(), *changes]
+        factor = 2 * len(LOOKS) if self.within else 1
+        real = holm([factor * test.paired.p_value if test.paired else 1.0 for test in self.tests])
+        for test, is_real in zip(self.tests, real, strict=True):
             test.real = is_real
 
     def gap(self, cell: Cell, variant: Variant) -> Test:
         if variant.verdict in ("cannot tell", "diverged"):
             return Test({})
-        return Test(variant.losses(self.metric)) - Test(
-            cell.comparison.baseline.losses(self.metric)
-        )
+        gap = Test(variant.losses(self.metric)) - Test(cell.comparison.baseline.losses(self.metric))
+        gap.real = variant.verdict in ("better", "worse")
+        return gap
+
+    def interval(self, cell: Cell, variant: Variant) -> tuple[float, float] | None:
+        paired = self.gaps[cell.name, variant.name].paired
+        return paired.bounds(self.within.alpha if self.within else ALPHA) if paired else None
 
     def verdict(self, cell: Cell, variant: Variant) -> str:
         gap = self.gaps[cell.name, variant.name]
-        if not gap.paired:
+        if not gap.paired or self.within:
             return f"{variant.verdict} ({variant.remark})"
-        return "no detectable difference" if not gap.real else "better" if gap.mean < 0 else "worse"
+        if gap.real:
+            return "better" if gap.mean < 0 else "worse"
+        excluded = gap.paired.excludes_zero
+        return f"{UNDETECTED} ({after_correction(len(self.tests))})" if excluded else UNDETECTED
 
     def is_ordered(self, axis: str) -> bool:
         return all(cell.number(axis) is not None for cell in self.cells)
@@ -160,7 +175,11 @@ class Across:
             return None
         index, base = self.names.index(trend.variant), trend.cells[place].comparison.baseline
         logs: dict[str, list[float]] = {"tokens": [], "time": []}
+        # Under --within, the cells may have stopped at different numbers of seeds.
+        seeds = set.intersection(*(set(gap.by_seed) for gap in trend.gaps))
         for seed, target in base.losses(self.metric).items():
+            if seed not in seeds:
+                continue
             runs = [cell.comparison.others[index].runs[seed] for cell in trend.cells]
             gains = [-run.lines[-1][self.metric] for run in runs]
             if gains != sorted(gains) or not gains[0] <= -target <= gains[-1]:

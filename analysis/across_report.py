@@ -1,7 +1,7 @@
 """The report.md, results.json and loss.png above the cells of `--across`."""
 
-import json
 from collections import defaultdict
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,16 @@ from matplotlib.figure import Figure
 
 from analysis.across import Across
 from analysis.plots import COLOURS, clipped, save_figure, tidy
-from analysis.report import Commands, closing_paragraphs, literal, markdown_table
+from analysis.report import (
+    Commands,
+    closing_paragraphs,
+    correction,
+    literal,
+    markdown_table,
+    write_files,
+)
 from analysis.setup import stored_setup
-from data.files import replacing, write_whole
-from data.layout import PLOT, REPORT, RESULTS
+from analysis.statistics import ALPHA
 
 
 def table(across: Across) -> str:
@@ -29,13 +35,14 @@ def table(across: Across) -> str:
     for cell in across.cells:
         for variant in cell.comparison.others:
             gap, runs = across.gaps[cell.name, variant.name], (cell.comparison.baseline, variant)
+            interval = across.interval(cell, variant)
             rows.append(
                 [
                     *map(literal, [*cell.labels.values(), variant.name]),
                     f"{variant.first.tokens_per_parameter:.1f}",
                     ", ".join(f"{v.first.settings['lr']:g}" for v in runs),
                     f"{gap.mean:+.4f}" if gap.paired else "",
-                    "{:+.4f} to {:+.4f}".format(*gap.paired.interval) if gap.paired else "",
+                    "{:+.4f} to {:+.4f}".format(*interval) if interval else "",
                     across.verdict(cell, variant),
                 ]
             )
@@ -92,7 +99,8 @@ def plot(across: Across, path: Path) -> None:
             label=clipped(name),
         )
         for x, gap, paired in shown:
-            axes.plot([x, x], paired.interval, color=colour, lw=2.2)
+            alpha = across.within.alpha if across.within else ALPHA
+            axes.plot([x, x], paired.bounds(alpha), color=colour, lw=2.2)
             axes.plot(x, gap.mean, "o", color=colour, mfc=colour if gap.real else "white", mew=1.6)
     axes.axhline(0, color="0.3", lw=0.8, zorder=1)
     axes.set_xticks(range(len(labels)), [clipped(label) for label in labels], parse_math=False)
@@ -105,7 +113,7 @@ def plot(across: Across, path: Path) -> None:
     save_figure(figure, path, 180)
 
 
-def write_report(across: Across, out: Path, commands: Commands) -> str:
+def write_report(across: Across, out: Path, commands: Commands, notes: list[str]) -> str:
     warnings = list(dict.fromkeys(w for cell in across.cells for w in cell.comparison.warnings()))
     paragraphs = [
         table(across),
@@ -113,8 +121,9 @@ def write_report(across: Across, out: Path, commands: Commands) -> str:
         "\n".join(map(describe_worth, worths(across))),
         f"A difference is the variant minus its cell's baseline, in {across.unit} at the last "
         "step, paired by seed;\nbelow zero is better. The learning rates are the baseline's "
-        "and the variant's. Each interval stands alone;\nverdicts and trends are corrected for "
-        "all cells together. Each cell's folder has its own report.",
+        "and the variant's. Each cell's folder has its own report.\n"
+        + correction(across.within, "cells and trends"),
+        *map(literal, notes),
         *(f"Warning: {warning}." for warning in warnings),
         *closing_paragraphs(across.runs, commands),
     ]
@@ -122,7 +131,7 @@ def write_report(across: Across, out: Path, commands: Commands) -> str:
 
     def judged(cell: Any, variant: Any) -> dict[str, Any]:
         paired = across.gaps[cell.name, variant.name].paired
-        figures = {"difference": paired and paired.mean, "interval": paired and paired.interval}
+        figures = {"difference": paired and paired.mean, "interval": across.interval(cell, variant)}
         return {
             "name": variant.name,
             **figures,
@@ -148,8 +157,5 @@ def write_report(across: Across, out: Path, commands: Commands) -> str:
         "warnings": warnings,
         "setup": stored_setup(across.runs, commands.repeat),
     }
-    write_whole(out / RESULTS, json.dumps(results, indent=2) + "\n")
-    write_whole(out / REPORT, f"# Comparison\n\n{body}\n\n![The differences](loss.png)\n")
-    with replacing(out / PLOT) as partial:
-        plot(across, partial)
+    write_files(out, body, results, "The differences", partial(plot, across))
     return body

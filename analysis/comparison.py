@@ -3,15 +3,20 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from analysis.statistics import MAX_SEEDS, Paired, holm
+from analysis.statistics import MAX_SEEDS, Paired, Within, holm
 from configs.settings import NEUTRAL, TRAINING_TEXT
 from legacy import old_names
+from runtime.store.code import UNRECORDED
 from runtime.store.logs import Line, series
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
+UNDETECTED = "no detectable difference"
+# Beside a run's settings stand the digests of its code and of the weights that it started from.
+TRAINING_CODE, INIT_WEIGHTS = "the code", "the --init-from weights"
 MANY_EPOCHS = 4  # from about here on, small models begin to learn the text by heart
 EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
 
@@ -24,6 +29,7 @@ class Result:
     settings: dict[str, Any]
     record: dict[str, Any]  # its run.json
     lines: list[Line]
+    reused: bool = field(default=False, compare=False)  # It was over before this command began.
 
     @property
     def diverged(self) -> bool:
@@ -80,9 +86,15 @@ class Variant:
         return {run.record["texts"]["training"]["digest"] for run in self.runs.values()}
 
 
+def _versions(run: Result, name: str) -> list[str]:
+    return (run.settings.get(name) or UNRECORDED).split(" then ")
+
+
 class Comparison:
-    def __init__(self, variants: list[Variant], text_varied: bool = False):
-        self.variants, self._text_varied = variants, text_varied
+    def __init__(
+        self, variants: list[Variant], text_varied: bool = False, within: Within | None = None
+    ):
+        self.variants, self._text_varied, self.within = variants, text_varied, within
         self.baseline, *self.others = variants
         self.runs = [run for variant in variants for run in variant.runs.values()]
         one_tokenizer = len({run.record["tokenizer"] for run in self.runs}) == 1
@@ -104,16 +116,24 @@ class Comparison:
             tests.append(None if variant.remark else paired)
         real = holm([test.p_value if test else 1.0 for test in tests])
         for variant, test, is_real in zip(self.others, tests, real, strict=True):
-            if test and is_real:
+            if test and self.within:
+                variant.interval = test.bounds(self.within.alpha)
+                variant.verdict = self.within.verdict(test) or UNDETECTED
+                look = f"at {len(test.differences)} seeds"
+                remarks = {"equal": f"within {self.within.margin:g}, ", UNDETECTED: "unsettled "}
+                variant.remark = remarks.get(variant.verdict, "") + look
+            elif test and is_real:
                 variant.verdict = "better" if test.mean < 0 else "worse"
                 variant.remark = (
                     "early training" if variant.first.tokens_per_parameter < EARLY else ""
                 )
+            elif test and test.excludes_zero:
+                variant.verdict, variant.remark = UNDETECTED, after_correction(len(tests))
             elif test:
                 seeds = test.seeds_needed(len(self.others))
-                variant.verdict = "no detectable difference"
+                variant.verdict = UNDETECTED
                 variant.remark = (
-                    f"if it is as large as it looks, about {seeds} seeds would settle it"
+                    f"if it is as large as it looks, about {seeds} new seeds would settle it"
                     if seeds
                     else f"{MAX_SEEDS:,} seeds would not settle it"
                 )
@@ -137,6 +157,12 @@ class Comparison:
         ours, theirs = variant.trained_on(), self.baseline.trained_on()
         if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not varied):
             return "the training texts differ"
+        for name, runs in product(
+            (TRAINING_CODE, INIT_WEIGHTS), (variant.runs, self.baseline.runs)
+        ):
+            found = {v for run in runs.values() for v in _versions(run, name)} - {UNRECORDED}
+            if len(found) > 1:
+                return f"{name} changed between or during the runs"
         if any(run.diverged for run in self.baseline.runs.values()):
             return "the baseline diverged"
         if any(run.diverged for run in variant.runs.values()):
@@ -154,7 +180,17 @@ class Comparison:
         other = (
             [f"the runs trained on different texts: {'; '.join(texts)}"] if len(texts) > 1 else []
         )
+        if old := sum(UNRECORDED in _versions(run, TRAINING_CODE) for run in self.runs):
+            other.append(
+                f"an earlier release trained {old} of the runs, and recorded no code but model.py"
+            )
+        if any(run.settings.get("allow_future") for run in self.runs):
+            other.append("with --allow-future, a lower loss may come from seeing the targets")
         return unfairness(sizes, epochs) + other
+
+
+def after_correction(tests: int) -> str:
+    return f"the interval excludes zero, but not once corrected for {tests} tests"
 
 
 def differing_settings(runs: list[Result]) -> dict[str, list[Any]]:

@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from analysis import summary
-from analysis.comparison import unfairness
+from analysis.comparison import INIT_WEIGHTS, TRAINING_CODE, unfairness
 from analysis.variants import (
     Choice,
     Flags,
@@ -30,18 +30,21 @@ from analysis.variants import (
 from configs.flags import parse_given
 from configs.settings import NEUTRAL, TYPES, Settings, flag
 from data.files import write_whole
-from data.layout import CODE, PLAN, REPORT, RESULTS
+from data.layout import CODE, ORIGIN, PLAN, REPORT, RESULTS
 from data.messages import UserError, note
 from legacy import plans as old_plans
+from model import Llama
+from runtime.causality import check_causal
 from runtime.command import short
 from runtime.job import Job
-from runtime.store.checkpoint import read_json
-from runtime.store.code import STOCK, version_of
+from runtime.store.checkpoint import read_json, weights_digest
+from runtime.store.code import STOCK, training_digest, version_of
 from runtime.store.folders import RUN_FILES, locked, refuse_to_replace
 from runtime.store.options import choose_settings
 from runtime.store.run import prepare_start
 from runtime.training import autosize
 
+WORTH_SHARING = 1e13  # FLOPs of a step for each process: some tens of milliseconds on a large GPU
 Plan = dict[str, Any]
 _CHOSEN = "what --size and --minutes chose"
 
@@ -53,16 +56,60 @@ class PlannedCell:
     choice: Choice
     variants: dict[str, Settings]
     folder: Path
-    plan: Plan = field(default_factory=dict)
+    given: Values  # the flags that all its variants share
+    plan: Plan
+    origin: Plan = field(default_factory=dict)  # digests of the code and the starting weights
 
 
 def cell_name(choice: Choice) -> str:
     return " ".join(f"{name}={label}" for name, label in choice.labels.items())
 
 
-def plan_comparison(flags: Flags, given: Values, job: Job) -> tuple[Path, list[PlannedCell]]:
-    """The top folder and the cells. Unless it is a dry run, this prepares the texts too."""
-    choices, out = cell_choices(flags, given), flags.out or _named_after_flags(flags, given)
+def trains_apart(cells: list[PlannedCell], flags: Flags, processes: int) -> bool:
+    """Whether each process takes whole runs. Sharing so small a step would gain nothing."""
+    variants = (settings for cell in cells for settings in cell.variants.values())
+    work = max(s.model_config().flops_per_token * s.batch_size * s.context for s in variants)
+    return processes > 1 and (bool(flags.against) or work / processes < WORTH_SHARING)
+
+
+def plan_comparison(
+    flags: Flags, given: Values, job: Job, against: str | None = None
+) -> tuple[Path, list[PlannedCell]]:
+    """The top folder and the cells. `against` is the digest of that flag's code.
+
+    Without --out, the folder is named after the settings. If other code, text or starting weights
+    have filled that, a digest of today's is added to the name.
+    """
+    say_once, suffix = cache(note), ""
+    while True:
+        out = flags.out or Path(f"{_named_after_flags(flags, given)}{suffix}")
+        cells = _cells(flags, given, out, job)
+        if as_typed(given).dry_run:
+            return out, cells
+        processes = 1 if trains_apart(cells, flags, job.size) else job.size
+        for cell in cells:
+            with job.together():
+                texts = check_variants(cell.variants, processes, say_once)
+                weights = [weights_digest(s.init_from) for s in cell.variants.values()]
+            cell.plan |= plan_of(cell.variants, flags.lrs, texts)
+            cell.origin = {
+                TRAINING_CODE: training_digest(),
+                INIT_WEIGHTS: weights,
+                "--against": against,
+            }
+        if not (flags.across or _CHOSEN in cell.plan):
+            # With no cells to add and no timing in it, the plan itself can name the folder.
+            cell.folder = flags.out or Path(f"{_named_after(cell.plan)}{suffix}")
+            first = None if suffix else _begun_by_first_release(cell, flags, texts, job)
+            out, cells = (first or cell).folder, [first or cell]
+        if flags.out or suffix or not job.ask_first(partial(_holds_other_results, cells)):
+            return out, cells
+        inputs = [value for name, value in cells[0].plan.items() if name.startswith("the text of")]
+        suffix = f"-{short_digest([cells[0].origin, inputs])}"
+
+
+def _cells(flags: Flags, given: Values, out: Path, job: Job) -> list[PlannedCell]:
+    choices = cell_choices(flags, given)
     names = [cell_name(choice) for choice in choices]
     if len(set(names)) < len(names):
         raise UserError("--across repeats a value")
@@ -71,24 +118,11 @@ def plan_comparison(flags: Flags, given: Values, job: Job) -> tuple[Path, list[P
         values = given | choice.values
         chosen, plan = _size_once(flags, values, out / stem, job)
         values = chosen | values | ({"size": None, "minutes": None} if chosen else {})
-        cell = PlannedCell(choice, variant_settings(flags, values), out / stem, plan)
+        cell = PlannedCell(choice, variant_settings(flags, values), out / stem, values, plan)
         if any(cell.variants == other.variants for other in cells):
             raise UserError(f"--across repeats the settings of a cell, at {name}")
         cells.append(cell)
-    if as_typed(given).dry_run:
-        return out, cells
-
-    say_once = cache(note)
-    for cell in cells:
-        with job.together():
-            texts = check_variants(cell.variants, job.size, say_once)
-        cell.plan |= plan_of(cell.variants, flags.lrs, texts)
-    if flags.across or _CHOSEN in cell.plan:
-        return out, cells
-    # With no cells to add and no timing in it, the plan itself can name the folder.
-    cell = replace(cell, folder=flags.out or _named_after(cell.plan))
-    cell = _begun_by_first_release(cell, flags, given, texts, job) or cell
-    return cell.folder, [cell]
+    return cells
 
 
 def _size_once(flags: Flags, given: Values, folder: Path, job: Job) -> tuple[Values, Plan]:
@@ -116,6 +150,11 @@ def check_variants(
     texts, sizes, epochs, notes = {}, [], 0.0, []
     for name, settings in variants.items():
         _, corpus, config = prepare_start(settings, settings.init_from, processes)
+        if version_of() != STOCK and not settings.allow_future:  # Before any variant has trained.
+            try:
+                check_causal(Llama(config, None).to(settings.device), settings.context)
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from error
         texts[name] = [tokens.text.digest[:12] for tokens in (corpus.train, corpus.val)]
         notes += [*corpus.notes, summary.describe_text(corpus)]
         sizes.append(config.parameters)
@@ -145,8 +184,12 @@ def _deciding(settings: Settings, newer: set[str]) -> Values:
     return {name: value for name, value in settings.shown().items() if name not in left_out}
 
 
+def short_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:6]
+
+
 def _named_after(content: object) -> Path:
-    return Path("runs", f"compare-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:6]}")
+    return Path("runs", f"compare-{short_digest(content)}")
 
 
 def _named_after_flags(flags: Flags, given: Values) -> Path:
@@ -160,10 +203,10 @@ def _named_after_flags(flags: Flags, given: Values) -> Path:
 
 
 def _begun_by_first_release(
-    cell: PlannedCell, flags: Flags, given: Values, texts: dict[str, list[str]], job: Job
+    cell: PlannedCell, flags: Flags, texts: dict[str, list[str]], job: Job
 ) -> PlannedCell | None:
     """The comparison that this command began when the preset had another recipe, if it did."""
-    variants = variant_settings(flags, old_plans.first_recipe(given) | given)
+    variants = variant_settings(flags, old_plans.first_recipe(cell.given) | cell.given)
     if any(settings.embed_init for settings in variants.values()):
         return None
     plan = old_plans.as_first_stored(plan_of(variants, flags.lrs, texts))
@@ -172,23 +215,37 @@ def _begun_by_first_release(
         return None
     if variants != cell.variants:
         note(f"{short(folder)} keeps the recipe it began with; another --out takes today's")
-    return PlannedCell(cell.choice, variants, folder, plan)
+    return replace(cell, variants=variants, folder=folder, plan=plan)
 
 
-def claim(out: Path, plan: Plan, stack: ExitStack) -> None:
+def _difference(path: Path, now: Plan) -> str:
+    """The first thing in which a stored plan or origin differs, if there is one."""
+    stored = read_json(path) if path.exists() else now
+    for name in dict.fromkeys([CODE, *stored, *now]):
+        before, after = (p.get(name, STOCK if name == CODE else "unset") for p in (stored, now))
+        if before != after:
+            return f"{name} was {before}, not {after}"
+    return ""
+
+
+def _holds_other_results(cells: list[PlannedCell]) -> bool:
+    return any(
+        _difference(cell.folder / PLAN, cell.plan) or _difference(cell.folder / ORIGIN, cell.origin)
+        for cell in cells
+    )
+
+
+def claim(out: Path, plan: Plan, stack: ExitStack, origin: Plan | None = None) -> None:
+    """Lock the folder. One from an earlier release has no origin, and takes today's for good."""
     stack.enter_context(locked(out))
-    if (out / PLAN).exists():
-        stored = read_json(out / PLAN)
-        for name in dict.fromkeys([CODE, *stored, *plan]):
-            before, now = (p.get(name, STOCK if name == CODE else "unset") for p in (stored, plan))
-            if now != before:
-                raise UserError(
-                    f"{out} holds another comparison: {name} was {before}, not {now}; "
-                    "choose another --out"
-                )
-    else:
-        refuse_to_replace(out, *RUN_FILES, REPORT, RESULTS)
-    write_whole(out / PLAN, json.dumps(plan, indent=2) + "\n")
+    if not (out / PLAN).exists():
+        refuse_to_replace(out, *RUN_FILES, REPORT, RESULTS, ORIGIN)
+    files = {PLAN: plan} | ({ORIGIN: origin} if origin else {})
+    for name, content in files.items():
+        if difference := _difference(out / name, content):
+            raise UserError(f"{out} holds another comparison: {difference}; choose another --out")
+    for name, content in files.items():
+        write_whole(out / name, json.dumps(content, indent=2) + "\n")
 
 
 def folder_names(names: list[str]) -> dict[str, str]:

@@ -4,20 +4,35 @@ import json
 import os
 import re
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from analysis.comparison import EARLY, Comparison, Result, Variant
 from analysis.plots import plot_comparison
 from analysis.setup import describe_setup, longer_steps, stored_setup
+from analysis.statistics import Within
 from data.files import replacing, write_whole
 from data.layout import PLOT, REPORT, RESULTS
 from data.messages import printable
+
+DIFF_LINES = 400  # the most that a report shows
 
 
 class Commands(NamedTuple):
     repeat: str
     longer: str  # to which `--across steps=...` can be added, or ""
+    diff: str = ""  # of the code, for --against
+
+
+def correction(within: Within | None, tests: str) -> str:
+    if within:
+        return f"Intervals and verdicts are corrected for all {tests}, and for every look at them."
+    return (
+        f"Each interval stands alone; the verdicts are corrected for the number of {tests}.\n"
+        "They do not allow for raising --seeds after a look. --within MARGIN does."
+    )
 
 
 def literal(value: object) -> str:
@@ -71,6 +86,13 @@ def closing_paragraphs(runs: list[Result], commands: Commands | None) -> list[st
     paragraphs.append(
         "\n".join(f"- {name}: {literal(value)}" for name, value in describe_setup(runs).items())
     )
+    if commands and commands.diff:
+        lines = printable(commands.diff.expandtabs()).splitlines()
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", commands.diff))])
+        more = f"\n\nIt has {len(lines) - DIFF_LINES:,} more lines." if lines[DIFF_LINES:] else ""
+        paragraphs.append(
+            "\n".join(["The edit:\n", f"{fence}diff", *lines[:DIFF_LINES], fence]) + more
+        )
     return paragraphs + ([f"To repeat it:\n\n    {commands.repeat}"] if commands else [])
 
 
@@ -81,8 +103,7 @@ def text(comparison: Comparison, notes: list[str], commands: Commands | None = N
         table(comparison),
         f"Loss is in {comparison.unit} at the last step, as mean ± deviation over seeds.\n"
         f"A difference is the variant minus {literal(comparison.baseline.name)}, paired by seed; "
-        "below zero is better.\n"
-        "Each interval stands alone; the verdicts are corrected for the number of variants.",
+        "below zero is better.\n" + correction(comparison.within, "variants"),
         f"The runs differ in: {listed or 'no setting'}.",
         *map(literal, notes),
         *(f"Warning: {warning}." for warning in comparison.warnings()),
@@ -129,8 +150,14 @@ def write_report(
     body, figures = text(comparison, notes, commands), results(comparison, out)
     figures["notes"] = notes
     figures["setup"]["command"] = commands and commands.repeat
-    write_whole(out / REPORT, f"# Comparison\n\n{body}\n\n![Held-out loss](loss.png)\n")
-    write_whole(out / RESULTS, json.dumps(figures, indent=2) + "\n")
-    with replacing(out / PLOT) as partial:
-        plot_comparison(comparison, partial)
+    write_files(out, body, figures, "Held-out loss", partial(plot_comparison, comparison))
     return body
+
+
+def write_files(
+    out: Path, body: str, figures: dict[str, Any], caption: str, plot: Callable[[Path], None]
+) -> None:
+    write_whole(out / REPORT, f"# Comparison\n\n{body}\n\n![{caption}]({PLOT})\n")
+    write_whole(out / RESULTS, json.dumps(figures, indent=2) + "\n")
+    with replacing(out / PLOT) as path:
+        plot(path)

@@ -4,13 +4,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from analysis.comparison import Comparison, Result, Variant, differing_settings
-from configs.settings import NEUTRAL, Settings
+from analysis.comparison import (
+    INIT_WEIGHTS,
+    TRAINING_CODE,
+    Comparison,
+    Result,
+    Variant,
+    differing_settings,
+)
+from configs.settings import ADDED, NEUTRAL, Settings
 from data.layout import BEST, CODE, CONFIG, LAST, LOG
 from data.messages import UserError, note
 from runtime.command import command_line, short
 from runtime.store.checkpoint import WEIGHTS
-from runtime.store.code import STOCK
+from runtime.store.code import STOCK, UNRECORDED, training_digest, version_of
 from runtime.store.logs import read_log
 from runtime.store.options import read_run_settings
 from runtime.store.record import read_record
@@ -23,8 +30,15 @@ def is_over(folder: Path, settings: Settings) -> bool:
     return started and ("diverged" in read_record(folder) or saved_step(folder) >= settings.steps)
 
 
+def check_same_code(folder: Path) -> None:
+    record = read_record(folder)
+    versions = set(record.get("training_code", UNRECORDED).split(" then "))
+    if record.get("code", STOCK) != version_of() or versions - {UNRECORDED, training_digest()}:
+        raise UserError(f"{folder} was trained by another model.py or other code; remove it")
+
+
 def read_result(folder: Path) -> Result:
-    settings = read_run_settings(folder)
+    settings = read_run_settings(folder, any_code=True)
     record, lines = read_record(folder), read_log(folder)
     if record.get("saved") and not (folder / LAST).exists():
         raise UserError(f"{folder / LAST} is gone, so nothing shows that the run finished")
@@ -33,9 +47,13 @@ def read_result(folder: Path) -> Result:
         raise UserError(f"{folder} has not finished: {resume}")
     if "diverged" not in record:
         _check_log(folder, lines, settings.steps)
-    values = {CODE: record.get("code", STOCK)} | settings.shown()
-    for name, value in record.get("added_settings", {}).items():  # model.py may have lost them
+    values = {CODE: record.get("code", STOCK)} | settings.shown() | dict.fromkeys(ADDED)
+    # The run's code may have had other settings than this code has.
+    theirs = {n: v for n, v in record.get("settings", {}).items() if n not in values}
+    for name, value in (theirs | record.get("added_settings", {})).items():
         values[name] = tuple(value) if isinstance(value, list) else value
+    values[TRAINING_CODE] = record.get("training_code", UNRECORDED)
+    values[INIT_WEIGHTS] = record.get("init_weights")
     del values["out"]
     return Result(folder, values, record, lines)
 

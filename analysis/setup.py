@@ -37,6 +37,7 @@ def describe_setup(runs: Sequence[Result]) -> dict[str, str]:
         "precision": _each(run.settings["precision"] for run in runs),
         "hardware": recorded("hardware"),
         "version": recorded("version"),
+        "commit": _each((run.record.get("commit") or "not recorded")[:12] for run in runs),
     }
 
 

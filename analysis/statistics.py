@@ -4,11 +4,31 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scipy.special import nctdtr, stdtr, stdtrit
 
 ALPHA = 0.05
 MAX_SEEDS = 1000
+LOOKS = 1, 2, 4, 8  # --within judges at these multiples of --seeds, and at no others.
+
+
+class Within(NamedTuple):
+    """The rule of --within. Each interval at each look gets an equal share of the 5% (Bonferroni),
+    so all of them hold together with 95%, wherever a variant stops."""
+
+    margin: float
+    shares: int  # how many differences share the 5%
+
+    @property
+    def alpha(self) -> float:
+        return ALPHA / self.shares / len(LOOKS)
+
+    def verdict(self, paired: "Paired") -> str | None:
+        low, high = paired.bounds(self.alpha)
+        if -self.margin < low and high < self.margin:
+            return "equal"
+        return "better" if high < 0 else "worse" if low > 0 else None
 
 
 @dataclass(frozen=True)
@@ -27,8 +47,16 @@ class Paired:
 
     @property
     def interval(self) -> tuple[float, float]:
-        half = float(stdtrit(len(self.differences) - 1, 1 - ALPHA / 2)) * self.error
+        return self.bounds(ALPHA)
+
+    def bounds(self, alpha: float) -> tuple[float, float]:
+        """An interval that misses the true difference with probability `alpha`."""
+        half = float(stdtrit(len(self.differences) - 1, 1 - alpha / 2)) * self.error
         return self.mean - half, self.mean + half
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.p_value < ALPHA
 
     @property
     def p_value(self) -> float:

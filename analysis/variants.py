@@ -15,6 +15,7 @@ from runtime.store.options import choose_settings
 
 TUNING_SEED = 1_000_000  # It is added to the first seed, so it is never among those reported.
 MAX_VARIANTS = 256  # in all cells together
+WORKING_TREE = "working tree"  # the one variant of --against, beside its baseline
 Values = dict[str, Any]  # some settings, by name
 _Specs = Annotated[
     tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="FLAG=A,B ...")
@@ -39,6 +40,11 @@ class Flags:
     lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|LR ...")] = ()
     """Give each variant the best of these learning rates, chosen on a seed of its own. auto
     searches until the best has a worse one on each side."""
+    against: str | None = field(default=None, kw_only=True)
+    """Compare the working tree with other code: a git revision such as HEAD, or a folder."""
+    within: float | None = field(default=None, kw_only=True)
+    """Double the seeds, up to 8 times --seeds, until each variant is better, worse, or equal within
+    this margin of loss, such as 0.01."""
     out: Path | None = None
     """The comparison's folder. Without it, one under runs/ that is named after the settings."""
 
@@ -56,7 +62,7 @@ def setting_of(spec: str) -> str:
 
 def vary_specs(flags: Flags) -> list[str]:
     specs = [spec for group in flags.vary for spec in group]
-    if flags.ffn or not specs:
+    if flags.ffn or not (specs or flags.against):
         specs.insert(0, "ffn=" + (",".join(flags.ffn) or "swiglu,geglu,gelu"))
     return specs
 
@@ -98,7 +104,7 @@ def variant_choices(flags: Flags) -> dict[str, Values]:
         name = " ".join(label if n == "ffn" else f"{n}={label}" for n, label in labels.items())
         if name in choices:
             raise UserError(f"{name} repeats the settings of another variant")
-        choices[name] = values
+        choices[WORKING_TREE if flags.against else name] = values
     return choices
 
 
@@ -127,8 +133,14 @@ def as_typed(given: Values) -> Settings:
 def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
     """The checked settings of each variant, by its name."""
     choices = variant_choices(flags)
-    if len(choices) < 2:
-        raise UserError("a comparison needs two variants or more, from --ffn or --vary")
+    if flags.against and (flags.vary or flags.ffn[1:]):
+        raise UserError(
+            "--against compares code alone; to repeat it for each setting, use --across"
+        )
+    if flags.within is not None and not (0 < flags.within < math.inf and flags.seeds > 1):
+        raise UserError("--within takes a margin above 0, and needs two --seeds or more")
+    if len(choices) < 2 and not flags.against:
+        raise UserError("a comparison needs two variants or more, from --ffn, --vary or --against")
     if not 0 < flags.seeds < TUNING_SEED:
         raise UserError(f"--seeds must be from 1 to {TUNING_SEED - 1}, not {flags.seeds}")
     if "auto" in flags.lrs and flags.lrs[1:]:

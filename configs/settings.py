@@ -167,6 +167,8 @@ class OutputSettings:
     """Trackers of accelerate to log to as well, such as wandb."""
     prepare_only: bool = field(default=False, kw_only=True)
     """Put the text's tokens in the cache, which can be copied to another machine, and stop."""
+    allow_future: bool = field(default=False, kw_only=True)
+    """Train an edited model even though a position can see the tokens after it."""
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,13 @@ LOCK = ".lock"
 
 # A comparison, beside its runs and a PLOT
 PLAN = "plan.json"
+ORIGIN = "origin.json"
 REPORT = "report.md"
 RESULTS = "results.json"
 
 WRITTEN = re.compile(
     "|".join(map(re.escape, [CONFIG, RECORD, LOG, BOARD, PLOT, BEST, LAST, PLAN, REPORT, RESULTS]))
-    + r"|model(-\d+)?\.py|step-\d+|samples\.txt|best-damaged"
+    + r"|model(-\d+)?\.py|step-\d+|samples\.txt|origin\.json|best-damaged"
 )
 _SIGNS = (
     (RECORD, CONFIG),

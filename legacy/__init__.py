@@ -32,6 +32,7 @@ MOVED = {
     "compare:MAX_VARIANTS": "analysis.variants",
     "compare:choices": "legacy.wrappers",
     "compare:describe_plan": "legacy.wrappers",
+    "compare:folder_names": "analysis.planning",
     "compare:plan_variants": "legacy.wrappers",
     "compare:read_options": "runtime.store.options",
     "compare:read_run_settings": "runtime.store.options",

@@ -85,11 +85,14 @@ def fit(
     return Trained(folder, read_log(folder))
 
 
-def load(path: Place, *, model: type[Llama] = Llama, device: str = "auto") -> Loaded:
+def load(
+    path: Place, *, model: type[Llama] = Llama, device: str = "auto", allow_edits: bool = False
+) -> Loaded:
     """Open a run (meaning its best/), a checkpoint folder or a Hub name."""
     _check_class(model)
     checkpoint = Checkpoint.open(os.fspath(path))
-    return Loaded(checkpoint.load(hardware.choose_device(device), model), checkpoint.tokenizer)
+    opened = checkpoint.load(hardware.choose_device(device), model, allow_edits=allow_edits)
+    return Loaded(opened, checkpoint.tokenizer)
 
 
 def _check_class(model: object) -> None:

@@ -143,6 +143,13 @@ class Job:
             answer = [question()] if self.rank == 0 else []
         return self.gather(answer)[0][0]
 
+    def deal(self, work: Callable[..., T], tasks: list[tuple]) -> list[T]:
+        """Deal the tasks out among the processes, and give each of them all the results."""
+        with self.together():
+            ours = [work(*task) for task in tasks[self.rank :: self.size]]
+        everyones = self.gather(ours)
+        return [everyones[n % self.size][n // self.size] for n in range(len(tasks))]
+
     def should_stop(self) -> bool:
         return self.sum(self.signal) > 0
 

@@ -15,6 +15,7 @@ from runtime.fast.decoding import one_token_step
 from runtime.fast.edits import is_unedited
 
 MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
+TOLERANCE = 2e-4  # for the rounding of fp32, relative to the size of a position's logits
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -34,7 +35,7 @@ def close(ours: Tensor, theirs: Tensor) -> bool:
     """Whether each row is the same, but for the rounding of fp32."""
     if ours.shape != theirs.shape:
         return False
-    return bool(((ours - theirs).norm(dim=-1) <= 2e-4 * theirs.norm(dim=-1)).all())
+    return bool(((ours - theirs).norm(dim=-1) <= TOLERANCE * theirs.norm(dim=-1)).all())
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from clones import Clone
 from helpers import prose, train
 from hypothesis import settings
 
@@ -34,6 +35,11 @@ def own_folder(tmp_path, monkeypatch):
 def no_plot(monkeypatch):
     """The plot is most of a short run's time. The `trained` run has one."""
     monkeypatch.setattr(Metrics, "plot", lambda self: None)
+
+
+@pytest.fixture
+def clone(text):
+    return Clone(text)
 
 
 @pytest.fixture

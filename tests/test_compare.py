@@ -3,6 +3,7 @@ import re
 import shlex
 import shutil
 import tomllib
+import weakref
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,8 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
         ("--vary seed=1,2", "cannot change --seed"),
         ("--vary context=8,99999", "too few"),
         ("--seeds 0", "--seeds"),
+        ("--within 0", "a margin above 0"),
+        ("--within 0.1 --seeds 1", "two --seeds"),
         ("--across ffn=relu,glu", "which another flag already does"),
         ("--across steps=3,3", "repeats"),
         ("--across steps=3,0", "--steps must be above 0"),
@@ -145,10 +148,20 @@ def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
 
 
 @pytest.mark.slow
-def test_it_works_under_accelerate_launch(text):
-    flags = "--ffn swiglu gelu --seeds 1 --optimizer adamw"
+@pytest.mark.parametrize(("worth_sharing", "shared"), [("1e13", False), ("0", True)])
+def test_under_a_launcher_small_runs_are_dealt_out_and_large_ones_shared(
+    text, worth_sharing, shared
+):
+    flags = "--ffn swiglu gelu --seeds 1 --optimizer adamw --lrs 0.01"
+    Path("script.py").write_text(
+        "import compare, analysis.planning\n"
+        f"analysis.planning.WORTH_SHARING = {worth_sharing}\n"
+        "compare.main()\n"
+    )
     launch = f"{LAUNCH} --multi_gpu --num_processes 2 --main_process_port {free_port()}"
-    out, _ = finish(start(launch, ROOT / "compare.py", *QUICK, "--data", text, flags, "--out two"))
+    command = launch, "script.py", *QUICK, "--data", text, flags, "--out two"
+    out, _ = finish(start(*command, env={"PYTHONPATH": str(ROOT)}))
+    assert ("- hardware: 2 x " in out) == shared
     assert out.count("| gelu") == 1
     two = json.loads(Path("two/results.json").read_text())["variants"][1]
     assert two["val_loss"] == pytest.approx(run(text, flags)["variants"][1]["val_loss"], abs=1e-4)
@@ -259,3 +272,26 @@ def test_across_size_gives_each_cell_its_size(text):
     for cell, size in zip(cells, (3e5, 1e5), strict=True):
         variants = json.loads(Path("out", cell["folder"], "results.json").read_text())["variants"]
         assert [v["parameters"] for v in variants] == pytest.approx([size] * 2, rel=0.15)
+
+
+def test_within_adds_seeds_only_for_the_variants_that_are_unsettled(text, capsys):
+    _, same, worse = run(text, "--vary lr=0.02,0.020001,0.0001 --seeds 2 --within 0.01")["variants"]
+    assert (same["verdict"], worse["verdict"]) == ("equal", "worse")
+    assert -0.01 < same["interval"][0] < same["interval"][1] < 0.01
+    assert (
+        len(same["runs"]) == 2 < len(worse["runs"])
+        and "equal (within 0.01" in capsys.readouterr().out
+    )
+
+
+def test_a_finished_model_is_freed(text, monkeypatch):
+    models, fit = [], train_command.Trainer.fit
+
+    def watched(trainer, on_step):
+        assert all(model() is None for model in models)
+        models.append(weakref.ref(trainer.run.model))
+        fit(trainer, on_step)
+
+    monkeypatch.setattr(train_command.Trainer, "fit", watched)
+    run(text, "--ffn swiglu gelu --seeds 1 --precision bf16")
+    assert len(models) == 2

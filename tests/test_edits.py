@@ -1,14 +1,12 @@
 """Edit a copy of model.py as a researcher would, and run the real commands on it."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
-import forked
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_run, column, copy_project, needs_stock, refusal, words
+from helpers import ROOT, assert_same_run, column, needs_stock, refusal
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
@@ -24,73 +22,6 @@ WINDOW = (
     "mask = torch.ones(T, S, dtype=torch.bool).tril(S - T).triu(S - T - 23)\n"
     "    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)"
 )
-# Greedy text and the held-out loss, from nothing but the forward pass of the clone's model.py.
-PLAIN = """
-import json, sys, torch
-from data.corpus import prepare
-from runtime.store.checkpoint import Checkpoint
-from runtime.store.options import read_run_settings
-from pathlib import Path
-saved = Checkpoint.open("run")
-model, tokenizer = saved.load(), saved.tokenizer
-ids = tokenizer.encode("A heron")
-for _ in range(26):
-    ids.append(model(torch.tensor([ids]))[0, -1].argmax().item())
-val = prepare(read_run_settings(Path("run")), tokenizer).val
-text, nats = torch.from_numpy(val.read(0, val.count)), 0
-for first in range(0, len(text) - 1, 32):
-    window = text[first : first + 33]
-    logits = model(window[None, :-1])[0]
-    nats += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
-count = sum(p.numel() for p in model.parameters())
-print(json.dumps(["".join(map(tokenizer.decoder(), ids)), nats / (len(text) - 1), count]))
-"""
-
-
-class Clone:
-    def __init__(self, text):
-        self.root, self.small = copy_project("clone"), words(TINY, "--data", text)
-
-    def edit(self, *pairs, file="model.py"):
-        source = (self.root / file).read_text("utf-8")
-        for old, new in pairs:
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-        (self.root / file).write_text(source, "utf-8")
-
-    def revert(self):
-        shutil.copy(ROOT / "model.py", self.root)
-
-    def run(self, script, *flags):
-        done = forked.python(words(self.root / f"{script}.py", *flags))
-        assert done.code == 0, done.err
-        return done
-
-    def refusal(self, script, *flags):
-        done = forked.python(words(self.root / f"{script}.py", *flags))
-        assert done.code == 1 and "Traceback" not in done.err, done.err
-        return done.err.rpartition("error: ")[2]
-
-    def train(self, *flags):
-        return self.run("train", self.small, *flags)
-
-    def compare(self, *flags):
-        return self.run("compare", self.small, "--steps 3 --layers 1 --seeds 1", *flags)
-
-    def assert_commands_run_the_plain_model(self):
-        (self.root / "plain.py").write_text(PLAIN)
-        text, loss, count = json.loads(self.run("plain").out)
-        greedy = "run --temperature 0 --max-new-tokens 26", ["--prompt", "A heron"]
-        assert self.run("sample", *greedy).out == text + "\n"
-        scored = json.loads(self.run("eval", "run --json").out)["val_loss"]
-        assert scored == min(column("run", "val_loss")) == pytest.approx(loss, rel=1e-5)
-        assert json.loads(Path("run/run.json").read_text())["parameters"] == count
-        return count
-
-
-@pytest.fixture
-def clone(text):
-    return Clone(text)
 
 
 def assert_passes_for_no_llama(clone):
@@ -122,10 +53,12 @@ def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_
         h = h + 0.1 * self.stack(self.second(self.first(h @ self.square)))
         return x + self.scale * self.gains * self.mlp(h + self.cube)"""
     clone.edit((BLOCK_END, BLOCK_END + added), (FFN_HALF, forward))
-    said = clone.train("--out run --steps 4", STEADY).err
+    # BatchNorm's statistics are over all positions.
+    assert "sees the future in training mode" in clone.refusal("train", clone.small)
+    said = clone.train("--out run --steps 4 --allow-future", STEADY).err
     early = load_file("run/last/model.safetensors")
     clone.run("train", "--resume run --steps 30")
-    clone.train("--out whole --steps 30 --eval-every 4", STEADY)
+    clone.train("--out whole --steps 30 --eval-every 4 --allow-future", STEADY)
     assert column("run", "train_loss") == column("whole", "train_loss")
     late = load_file("run/last/model.safetensors")
     torch.testing.assert_close(late, load_file("whole/last/model.safetensors"), rtol=0, atol=0)
@@ -156,7 +89,7 @@ SILENT_EDITS = {
 @pytest.mark.parametrize("name", SILENT_EDITS)
 def test_code_that_computes_something_else_cannot_open_a_checkpoint(clone, trained, name):
     clone.edit(SILENT_EDITS[name])
-    assert "model.py" in clone.refusal("sample", trained)
+    assert "--allow-edits" in clone.refusal("sample", trained)
 
 
 def test_an_edit_that_shows_only_far_into_the_context_is_obeyed(clone):
@@ -240,34 +173,15 @@ def test_an_edited_default_is_the_flags_default(clone):
     assert "relu of width" in clone.train("--dry-run").out
 
 
-def follow(clone, heading):
-    """Make the edits and run the commands of a section of the page on changing the model."""
-    page = (ROOT / "docs/changing-the-model.md").read_text("utf-8")
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    blocks = re.findall(r"```(diff|sh)\n(.*?)```", section, re.DOTALL)
-    assert {kind for kind, _ in blocks} == {"diff", "sh"}
-    for kind, block in blocks:
-        lines = block.splitlines(keepends=True)
-        if kind == "diff":
-            clone.edit(["".join(x[1:] or x for x in lines if x[0] != out) for out in "+-"])
-            continue
-        for _, script, *flags in (line.partition("#")[0].split() for line in lines):
-            if script == "compare.py":
-                clone.compare(flags, "--out out")
-            else:
-                clone.train(flags, "--steps 20 --out run")
-    return json.loads(Path("out/results.json").read_text())["variants"]
-
-
 def test_the_pages_function(clone):
-    base, new = follow(clone, "A new activation")
+    base, new = clone.follow("A new activation")
     assert base["val_loss"] != new["val_loss"]
     folder = Path("out", new["runs"][0], "best")
     assert AutoModelForCausalLM.from_pretrained(folder).config.hidden_act == "mish"
 
 
 def test_the_pages_learned_beta(clone):
-    base, new = follow(clone, "An activation with parameters")
+    base, new = clone.follow("An activation with parameters")
     assert new["parameters"] == base["parameters"] + 1 and base["val_loss"] != new["val_loss"]
     betas = [w.item() for name, w in load_file("run/last/model.safetensors").items() if "beta" in name]  # fmt: skip # noqa: E501
     assert len({1.0, *betas}) == 3
@@ -293,13 +207,13 @@ class Variant("""
 
 
 def test_the_pages_whole_ffn(clone):
-    base, new = follow(clone, "Another kind of FFN")
+    base, new = clone.follow("Another kind of FFN")
     assert new["parameters"] == pytest.approx(base["parameters"], rel=0.01)
     assert base["val_loss"] != new["val_loss"]
 
 
 def test_the_pages_setting(clone, trained):
-    base, new = follow(clone, "A new setting")
+    base, new = clone.follow("A new setting")
     assert base["val_loss"] != new["val_loss"]
     clone.assert_commands_run_the_plain_model()
     assert_passes_for_no_llama(clone)
@@ -338,3 +252,26 @@ def test_a_loss_written_in_the_training_step_works_however_it_is_spelt(clone):
     clone.edit(("loss = self.forward(inputs, targets)", OWN_LOSSES), file="train.py")
     clone.train("--out run --steps 4")
     assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), rel=1e-4)
+
+
+def test_an_edit_locks_nobody_out_of_a_checkpoint(clone, trained, text):
+    gain = "        self.gain = nn.Parameter(torch.tensor(0.9))\n"
+    clone.edit(
+        (BLOCK_END, BLOCK_END + gain), (FFN_HALF, FFN_HALF.replace("x + ", "x + self.gain * "))
+    )
+    assert "--allow-edits" in clone.refusal("eval", trained)
+    scored = clone.run("eval", trained, "--json --allow-edits")
+    assert 0 < abs(json.loads(scored.out)["val_loss"] - column(trained, "val_loss")[-1]) < 0.2
+    assert clone.run("sample", trained, "--allow-edits --max-new-tokens 9").out
+    flags = "--steps 2 --log-every 1 --out run --init-from", trained, "--data", text
+    said = clone.run("train", *flags).err
+    assert "model.layers.0.gain (and in 1 more layer), which start afresh" in said
+    assert column("run", "train_loss")[0] < 0.5 * column(trained, "train_loss")[0]
+    assert Path("run/best/model.py").read_bytes() == (clone.root / "model.py").read_bytes()
+    Path("run/best/model.py").write_text("raise SystemExit('the copy is only for reading')")
+    clone.run("sample", "run --max-new-tokens 2")
+
+
+def test_the_pages_extra_figure(clone):
+    clone.follow("Logging another figure")
+    assert len(column("run", "logit_size")) == 20 and min(column("run", "logit_size")) > 0

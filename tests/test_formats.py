@@ -66,7 +66,8 @@ def test_a_half_done_comparison_goes_on_under_the_same_plan(plan, capsys):
     expected, path = json.loads(Path("compared.json").read_text()), Path("comparison/plan.json")
     compare.main(expected["flags"])
     assert path.read_text() == plan  # whose digest names a comparison that has no --out
-    assert "swiglu-seed0:" not in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "swiglu-seed0:" not in err and "an earlier release trained 2 of the runs" in out
     variants = json.loads(Path("comparison/results.json").read_text())["variants"]
     for variant, losses in zip(variants, expected["val_loss"], strict=True):
         assert variant["val_loss"] == pytest.approx(losses, rel=1e-4)

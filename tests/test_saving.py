@@ -8,10 +8,12 @@ import torch
 from helpers import ROOT, TINY, assert_same_run, column, finish, refusal, resume, start, train
 from safetensors.torch import load_file
 
+import eval as eval_command
 import train as train_command
 from data import files
 from runtime.store import checkpoint, saver
 from runtime.store.run import saved_step
+from runtime.training.optimizer import Optimizer
 
 FLAGS = "--steps 6 --warmup 0 --decay 0"
 
@@ -122,3 +124,23 @@ def test_wandb_gets_the_logged_figures(text):
     assert all(repr(loss).encode() in stored.read_bytes() for loss in column("run", "train_loss"))
     assert list(Path("run/tensorboard").iterdir())
     assert "is not one of" in refusal(train, text, "other", "--log-with paper")
+
+
+def test_a_plain_number_in_the_optimizers_state_is_saved_and_resumed(text, monkeypatch):
+    step, seen = Optimizer.step, []
+
+    def counting(self, closure=None):
+        step(self)
+        state = self.state[next(iter(self.muon_parts))]
+        state["count"], state["scale"] = state.get("count", 0) + 1, state.get("scale", 1.0) * 0.9
+        seen.append((state["count"], state["scale"]))
+
+    monkeypatch.setattr(Optimizer, "step", counting)
+    resume(train(text, "run", "--steps 2"), "--steps 3")
+    assert seen[-1] == (3, 0.9 * 0.9 * 0.9) and type(seen[-1][0]) is int
+
+
+def test_a_kept_step_scores_on_its_runs_held_out_text(text):
+    run = train(text, "run", "--steps 4 --keep-every 2 --eval-every 2")
+    scores = eval_command.evaluate(eval_command.Flags("run/step-2"))
+    assert scores["val_loss"] == column(run, "val_loss")[0]

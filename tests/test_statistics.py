@@ -7,17 +7,19 @@ from scipy import stats
 from analysis import tuning
 from analysis.across import Across, Cell
 from analysis.comparison import Comparison, Result, Variant
-from analysis.statistics import Paired, holm
+from analysis.statistics import LOOKS, Paired, Within, holm
 
 
-def comparison(losses, steps=100):
+def comparison(losses, steps=100, within=None):
     """From a table of final losses: a row for each variant, a column for each seed."""
     texts = dict.fromkeys(["training", "held-out"], {"digest": "same"})
     record = {"vocab_size": 400, "tokenizer": "same", "texts": texts, "parameters": 100}
     settings = {"steps": steps, "batch_size": 8, "context": 8}
     lines = [[[{"step": steps, "val_loss": x, "tokens_per_s": 9}] for x in row] for row in losses]
     rows = [[Result(None, settings, record, log) for log in row] for row in lines]
-    return Comparison([Variant(str(i), dict(enumerate(row))) for i, row in enumerate(rows)])
+    return Comparison(
+        [Variant(str(i), dict(enumerate(row))) for i, row in enumerate(rows)], within=within
+    )
 
 
 @given(st.integers(2, 30), st.integers(0, 999))
@@ -128,3 +130,34 @@ def test_the_search_ends_with_a_worse_rate_on_each_side_of_the_best(best, stable
 
     losses = tuning.search(1.0, loss)
     assert tuning.best(losses) == 2.0**best and {2.0 ** (best - 1), 2.0 ** (best + 1)} < {*losses}
+
+
+@pytest.mark.parametrize(("truth", "variants"), [(0, 1), (0, 3), (0.01, 1), (-0.01, 2)])
+def test_within_gives_at_most_5_percent_false_verdicts_wherever_it_stops(truth, variants):
+    """At no difference, better and worse are false. At the margin itself, equal is."""
+    rule, rng = Within(0.01, variants), np.random.default_rng(0)
+    false = {0: {"better", "worse"}, 0.01: {"better", "equal"}, -0.01: {"worse", "equal"}}[truth]
+    wrong = settled = 0
+    for _ in range(1000):
+        verdicts = set()
+        baseline = rng.normal(0, 0.007, 5 * LOOKS[-1])
+        for losses in rng.normal(truth, 0.007, (variants, len(baseline))):
+            looks = (rule.verdict(Paired((losses - baseline)[: 5 * n].tolist())) for n in LOOKS)
+            verdicts.add(next(filter(None, looks), None))
+        wrong, settled = wrong + bool(verdicts & false), settled + (None not in verdicts)
+    assert wrong <= 50 and settled > 950
+
+
+def test_a_row_says_why_an_interval_that_excludes_zero_gets_no_verdict():
+    base, gaps = np.array([3.0, 3.2, 2.9, 3.1]), np.array([0.005, 0.01, 0.015, 0.02])
+    result = comparison([base, base + gaps, *[base] * 4])
+    assert result.others[0].interval[0] > 0 and "corrected for 5 tests" in result.others[0].remark
+    report = Across([Cell({"steps": n}, {"steps": str(n)}, "", result) for n in (1, 2)])
+    assert "excludes zero" in report.verdict(report.cells[0], result.others[0])
+
+
+def test_a_difference_does_not_grow_from_the_other_side_of_zero():
+    noise = np.array([0.02, -0.02, 0.01, -0.01, 0])
+    losses = [[[3.0] * 5, (3 + gap + noise * f).tolist()] for gap, f in ((-0.005, 1), (0.02, 1.01))]
+    cells = [Cell({"steps": n}, {"steps": str(n)}, "", comparison(x)) for n, x in enumerate(losses)]
+    assert Across(cells).trends[0].finding == "changes"

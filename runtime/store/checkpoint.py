@@ -1,8 +1,11 @@
 """Checkpoints, which are transformers folders: finding, reading and writing them."""
 
+import hashlib
 import json
+import re
 import zlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -13,14 +16,16 @@ import torch
 from configs.settings import MAXIMUM
 from data.chat.template import ends_of
 from data.files import json_object, rename_patiently, write_whole
-from data.layout import BEST, LAST
-from data.messages import UserError
+from data.layout import BEST, CODE, LAST
+from data.messages import UserError, count, note
 from data.readers.finding import is_hub_name
 from data.tokenizer import FILES, Tokenizer, load_tokenizer
 from legacy import old_names
 from model import FFNS, Llama, ModelConfig
 from runtime import probes, prompts
+from runtime.fast.edits import is_unedited
 from runtime.hardware import check_fit
+from runtime.store import code
 from runtime.store.architecture import ACTIVATIONS, computes_llama
 from runtime.store.tensors import read_both, save_tensors
 
@@ -153,6 +158,17 @@ def from_transformers(stored: dict[str, Any]) -> ModelConfig:
     return config
 
 
+def _listed(weights: Iterable[str]) -> str:
+    """Names of weights. One that stands in several layers is given for the first of them."""
+    layers = defaultdict(list)
+    for name in weights:
+        layers[re.sub(r"\.layers\.\d+\.", "", name)].append(name)
+    return ", ".join(
+        first + (f" (and in {count(len(others), 'more layer')})" if others else "")
+        for first, *others in layers.values()
+    )
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -179,28 +195,48 @@ class Checkpoint:
         prompts.restore_start(tokenizer, stored, folder.resolve().parent)
         return cls(folder, config, tokenizer, stored)
 
-    def load(self, device: str = "cpu", model_class: type[Llama] = Llama, **changes: Any) -> Llama:
-        """The model in fp32, with `changes` made to its config, if the code computes it."""
+    def load(
+        self,
+        device: str = "cpu",
+        model_class: type[Llama] = Llama,
+        *,
+        allow_edits: bool = False,
+        seed: int = 0,
+        **changes: Any,
+    ) -> Llama:
+        """The model in fp32, with `changes` made to its config, if the code computes it.
+
+        With `allow_edits` it need not, and weights that the checkpoint lacks start from `seed`.
+        """
         needed = 2 * sum(path.stat().st_size for path in self.weight_files())
         shape = self.config  # before a damaged config.json has its model allocated
         if shape.dim * (shape.vocab_size + shape.layers * (shape.dim + shape.width)) > 10 * needed:
             raise UserError(f"{self.folder}: its weights are truncated, or its config.json damaged")
         check_fit(needed, device, "the model is too large for this machine")
-        with probes.seeded(0):
-            model = model_class(replace(self.config, **changes), None)
-        if problem := self._fill(model):
+        with probes.seeded(seed):
+            model = model_class(replace(self.config, **changes), seed if allow_edits else None)
+        problems, metadata = self._fill(model)
+        if not problems and not self._same_logits(model, metadata):
+            problems = ["the code gives other logits"]
+        # If neither side is edited, a difference means damage or an architecture that we lack.
+        edited = self.stored.get("model_type") == EDITED or not is_unedited(model)
+        if problems and not (allow_edits and edited):
             name = self.stored.get("architectures", [""])[0]
             subclass = self.stored.get("model_type") == EDITED and name != "Llama"
             raise UserError(
                 f"{self.folder} is not the model that model.py and its config.json describe: "
-                f"{problem}. Open it with the model.py that trained it, of which a run keeps a copy"
+                f"{problems[0]}. Open it with the model.py that trained it, which its run keeps"
                 + (f", as in nanoglu.load(..., model={name})" if subclass else "")
+                + ("; or sample or score it anyway with --allow-edits" if edited else "")
             )
+        for problem in problems:
+            afresh = ", which start afresh" if problem.startswith("it lacks") else ""
+            note(f"{self.folder} is opened under other code than trained it: {problem}{afresh}")
         return model.to(device).eval()
 
-    def _fill(self, model: Llama) -> str:
-        """Copy the weights in. If the model is not the one that was saved, return the reason."""
-        missing, tied_copy = dict(model.named_weights()), None
+    def _fill(self, model: Llama) -> tuple[list[str], dict[str, Any]]:
+        """Copy the weights in. It returns what did not match, and the checkpoint's metadata."""
+        missing, unused, tied_copy = dict(model.named_weights()), [], None
         for path in self.weight_files():
             tensors, metadata = read_both(path)
             now = _side_files(self.config, self.tokenizer)
@@ -212,18 +248,20 @@ class Checkpoint:
                     missing.pop(name).copy_(tensor)
                 elif name == "lm_head.weight" and self.config.tie_embeddings:
                     tied_copy = tensor
-                elif not name.endswith("rotary_emb.inv_freq"):  # which the config already gives
-                    return f"{path.name} holds {name}, which does not fit"
+                elif not name.endswith("rotary_emb.inv_freq"):  # The config already gives that.
+                    unused.append(name)
+        problems = [f"the model has no place for {_listed(unused)}"] if unused else []
         if tied_copy is not None and not torch.equal(tied_copy.float(), model.embed_tokens.weight):
-            return "it has its own lm_head, yet sets tie_word_embeddings"
+            problems.append("it has its own lm_head, yet sets tie_word_embeddings")
         if missing:
-            return f"its weights lack {next(iter(missing))}"
+            problems.append(f"it lacks {_listed(missing)}")
+        return problems, metadata
+
+    def _same_logits(self, model: Llama, metadata: dict[str, Any]) -> bool:
         if self.stored.get("model_type") == EDITED:
-            same = probes.close(_probe_logits(model), torch.tensor(metadata.get("logits", [])))
-        else:
-            row = FFNS[self.config.ffn]
-            same = computes_llama(model, ACTIVATIONS.get(row.hidden_act, row.activation))
-        return "" if same else "the code gives other logits"
+            return probes.close(_probe_logits(model), torch.tensor(metadata.get("logits", [])))
+        row = FFNS[self.config.ffn]
+        return computes_llama(model, ACTIVATIONS.get(row.hidden_act, row.activation))
 
     def weight_files(self) -> list[Path]:
         index = self.folder / f"{WEIGHTS}.index.json"
@@ -232,6 +270,17 @@ class Checkpoint:
         if not (shards := read_json(index).get("weight_map")) or not isinstance(shards, dict):
             raise UserError(f"{index} is damaged: it has no weight_map")
         return [self.folder / name for name in sorted(set(map(str, shards.values())))]
+
+
+def weights_digest(source: str | None) -> str | None:
+    """Of the model that --init-from names, which may have trained further under the same name."""
+    if not source:
+        return None
+    digest = hashlib.sha256()
+    for path in Checkpoint.open(source).weight_files():
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:12]
 
 
 def locate(name: str) -> Path:
@@ -292,6 +341,7 @@ def snapshot(
     metadata = metadata | {"companions": _side_files(model.config, tokenizer)}
     if config.get("model_type") == EDITED:
         metadata["logits"] = _probe_logits(model).tolist()
+    source = code.source_of(type(model))
     weights = {name: copy(name, tensor) for name, tensor in model.named_weights()}
     moments = {name: copy(name, tensor) for name, tensor in (training_state or {}).items()}
 
@@ -302,6 +352,8 @@ def snapshot(
             write_whole(target / "config.json", json.dumps(config, indent=2) + "\n")
             for name, content in tokenizer.files.items():
                 write_whole(target / name, content)
+            if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
+                write_whole(target / CODE, source)
         if training_state is not None:
             state = state_file(target, metadata["step"])
             state.parent.mkdir(exist_ok=True)

@@ -148,7 +148,7 @@ def check_shape(settings: Settings, config: ModelConfig, source: object) -> None
     settings.check()
     asked = shape_of(settings.model_config())
     for name, value in shape_of(config).items():
-        if asked[name] != value:
+        if asked[name] != value and name not in ADDED:  # Fine-tuning may switch an edit on.
             raise UserError(f"{source} has {flag(name)} {value}, not {asked[name]}")
 
 
@@ -171,12 +171,14 @@ def describe_changes(before: Settings, after: Settings, free: set[str]) -> str:
     return ", ".join(f"{flag(n)} was {getattr(before, n)}, not {getattr(after, n)}" for n in names)
 
 
-def read_run_settings(run: Path) -> Settings:
+def read_run_settings(run: Path, any_code: bool = False) -> Settings:
+    """With `any_code`, for reading its results, a setting that this code lacks is left out."""
     if not (run / CONFIG).is_file():
         raise UserError(f"{run} is not a run: it has no config.toml")
     values, record = read_toml(run / CONFIG), read_record(run)
-    for name in record.get("added_settings", {}).keys() - TYPES.keys():
-        values.pop(name, None)  # model.py no longer has this field.
+    recorded = record.get("added_settings", {}) | (record.get("settings", {}) if any_code else {})
+    for name in recorded.keys() - TYPES.keys():  # such as a field that model.py no longer has
+        values.pop(name, None)
     settings = replace(Settings(**convert_types(values, run / CONFIG)), out=str(run))
     now, before = fixed_settings(settings), record.get("settings", {})
     if edits := [f"{flag(n)} {v}, not {now[n]}" for n, v in before.items() if now.get(n, v) != v]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from configs.settings import Settings
+from configs.settings import ADDED, Settings
 from data.corpus import Corpus, prepare
 from data.files import write_whole
 from data.layout import BEST, CONFIG, LAST
@@ -22,7 +22,7 @@ from runtime import hardware, prompts
 from runtime.command import command_line, short
 from runtime.job import Job
 from runtime.store import code
-from runtime.store.checkpoint import WEIGHTS, Checkpoint, state_file
+from runtime.store.checkpoint import WEIGHTS, Checkpoint, state_file, weights_digest
 from runtime.store.folders import claim
 from runtime.store.logs import read_log
 from runtime.store.options import check_shape, fixed_settings, pretrained_tokenizer
@@ -131,10 +131,13 @@ class Run(OldRun):
         """The model of the checkpoint that the run starts from, if there is one."""
         if not self.start:
             return None
+        settings = self.settings
+        changes = {name: getattr(settings, name) for name in ("dropout", *ADDED)}
         # A published model keeps its longer context.
-        context = max(self.settings.context, self.start.config.context)
+        changes["context"] = max(settings.context, self.start.config.context)
+        # Fine-tuning is how a model gets used to an edit. A resume must be the same model.
         return self.start.load(
-            "cpu", model_class, context=context, dropout=self.settings.dropout
+            "cpu", model_class, allow_edits=not self.step, seed=settings.seed, **changes
         ).train()
 
     def check_text(self, corpus: Corpus) -> None:
@@ -163,6 +166,10 @@ class Run(OldRun):
                 "saved": bool(self.step),
                 "settings": fixed_settings(settings),
                 "code": self._code_versions(),
+                "training_code": self._training_code_versions(),
+                "init_weights": self._earlier.get("init_weights")
+                if self.step
+                else weights_digest(settings.init_from),
             }
             rows = hardware.micro_batch(settings, self.config, job.size)
         self.micro_batch = min(job.gather(rows))  # GPUs differ in their free memory.
@@ -177,7 +184,9 @@ class Run(OldRun):
                 if job.accelerator.scaler and self.metadata.get("scaler"):
                     job.accelerator.scaler.load_state_dict(self.metadata["scaler"])
             if self.writes:
-                self.record |= hardware.describe(settings.device, job.size)
+                self.record |= hardware.describe(settings.device, job.size) | {
+                    "commit": code.commit()
+                }
                 write_record(self.folder, self.record)
                 write_whole(self.folder / CONFIG, self.settings.to_toml())
                 code.keep_copy(self.folder, type(self.model))
@@ -194,6 +203,16 @@ class Run(OldRun):
             raise UserError(f"model.py has changed since {self.folder} began; start a new run")
         note(f"model.py has changed since step {self.step:,}; the run keeps both versions")
         return f"{before} then {now}" if self.step else now
+
+    def _training_code_versions(self) -> str:
+        """The same for all the code that decides the run's numbers."""
+        now = code.training_digest()
+        before = self._earlier.get("training_code", code.UNRECORDED) if self.step else now
+        if before.endswith(now):
+            return before
+        if before != code.UNRECORDED:
+            note(f"warning: the code that trains has changed since step {self.step:,}")
+        return f"{before} then {now}"
 
     def mark_diverged(self, step: int) -> None:
         self.finish_saving()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -106,13 +107,18 @@ class Optimizer(torch.optim.AdamW):
                 weight.add_(update, alpha=-lr * scale)
 
     def named_state(self) -> dict[str, Tensor]:
-        items = self.state.items()
-        return {
-            f"{self.names[p]}/{key}": value for p, state in items for key, value in state.items()
-        }
+        """A checkpoint holds only tensors, so a plain number is stored as one, and marked."""
+        tensors = {}
+        for parameter, state in self.state.items():
+            for key, value in state.items():
+                if not isinstance(value, Tensor):
+                    key, value = f"{key}/number", torch.from_numpy(np.array(value))
+                tensors[f"{self.names[parameter]}/{key}"] = value
+        return tensors
 
     def load_named_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         parameters = {name: parameter for parameter, name in self.names.items()}
         for full_name, tensor in tensors:
-            name, key = full_name.split("/")
-            self.state[parameters[name]][key] = tensor.to(parameters[name].device, copy=True)
+            name, key, *is_number = full_name.split("/")
+            value = tensor.tolist() if is_number else tensor.to(parameters[name].device, copy=True)
+            self.state[parameters[name]][key] = value

@@ -1,0 +1,117 @@
+"""compare.py as the referee of an edit: --against, and results that belong to their code."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import TINY, column, copy_project, needs_stock, prose, resume, train, words
+
+import compare
+
+pytestmark = [needs_stock, pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
+OPTIMIZER = "runtime/training/optimizer.py"
+SCHEDULE = "return min(rising, 1.0, falling)"
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def test_against_head_judges_an_edit_and_reuses_the_baseline_for_the_next(clone):
+    clone.commit()
+    clone.edit(("# GPT-2's", "# Only a comment has changed."))
+    assert "nothing to compare" in clone.refusal("compare", "--against HEAD")
+    assert "git says" in clone.refusal("compare", "--against nowhere")
+    clone.git("add", ".")
+    clone.edit((SCHEDULE, SCHEDULE + " * 0.01"), file=OPTIMIZER)
+    before = clone.git("status", "--porcelain"), (clone.root / ".git/index").read_bytes()
+    out = clone.compare("--against HEAD --seeds 3 --steps 8 --out first").out
+    assert (clone.root / ".git/index").read_bytes() == before[1]
+    assert clone.git("status", "--porcelain") == before[0]
+    head, edited = results("first")["variants"]
+    assert (head["name"], edited["verdict"]) == ("HEAD", "worse")
+    firsts = [column(Path("first", v["runs"][2]), "train_loss")[0] for v in (head, edited)]
+    assert firsts[0] == firsts[1]  # the same weights and batch
+    assert f"+    {SCHEDULE} * 0.01" in out and "Only a comment" not in out
+    assert re.search(r"a step takes [\d.]+ ms here and [\d.]+ ms in HEAD", out)
+    record = json.loads(Path("first", edited["runs"][0], "run.json").read_text())
+    assert record["commit"] == clone.git("rev-parse", "HEAD").strip()
+
+    clone.edit((" * 0.01", " * 0.02"), file=OPTIMIZER)
+    done = clone.compare("--against HEAD --seeds 3 --steps 8 --out second")
+    assert "Reused 3 of 6 runs" in done.out and "baseline-seed" not in done.err
+    assert results("second")["variants"][0]["val_loss"] == head["val_loss"]
+
+
+@pytest.mark.slow
+def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clone):
+    other = copy_project("other")
+    clone.edit(("lr = 0.02 * narrow", "lr = 0.005 * narrow"), file=OPTIMIZER)
+    clone.edit(("norm_eps: float = 1e-5", "norm_eps: float = 1e-5\n    extra: int = 0"))
+    done = clone.compare("--extra 1 --across steps=2,3 --out out --against", other)
+    assert [v["lr"] for v in results("out/steps=3")["variants"]] == [0.02, 0.005]
+    assert "trains without --extra" in done.err and done.out.count("Timed in turns") == 2
+    clone.compare("--lrs 1e-7 0.01 --out tuned --against", other)
+    assert [v["lr"] for v in results("tuned")["variants"]] == [0.01, 0.01]
+
+
+@pytest.mark.slow
+def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache(clone):
+    clone.commit()
+    clone.train("--steps 1")
+    clone.edit(("max(vocab_size, ", "max(vocab_size - 50, "), file="data/tokenizer.py")
+    clone.compare("--against HEAD --out out")
+    assert results("out")["metric"] == "val_bpb"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heading", ["Did it help?", "An edit to the optimizer"])
+def test_the_pages_edits_get_a_verdict_from_one_command(clone, heading):
+    clone.commit()
+    head, edited = clone.follow(heading)
+    assert head["val_loss"] != edited["val_loss"]
+
+
+def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
+    def folders():
+        return set(Path("runs").glob("compare-*"))
+
+    (clone.root / "mine.py").write_text("SCALE = 1.0\n")
+    clone.edit(
+        ("import torch\n", "import mine\nimport torch\n"), ("eps)  # x", "eps) * mine.SCALE  # x")
+    )
+    clone.compare("--ffn swiglu gelu")
+    (first,) = folders()
+    (clone.root / "mine.py").write_text("SCALE = 1.0  # a comment\n")
+    assert "Reused 2 of 2 runs" in clone.compare("--ffn swiglu gelu").out
+    (clone.root / "mine.py").write_text("SCALE = 2.0\n")
+    assert "Reused" not in clone.compare("--ffn swiglu gelu --seeds 2").out
+    (second,) = folders() - {first}
+    flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", second
+    clone.edit(("loss * share)", "loss.square() * share)"), file="train.py")
+    assert "the code was" in clone.refusal("compare", *flags)
+    assert (
+        "differ in: the code"
+        in clone.run("compare", first / "gelu-seed0", second / "gelu-seed0").out
+    )
+    said = clone.run("train", "--steps 4 --resume", second / "gelu-seed0").err
+    assert "the code that trains has changed since step 3" in said
+
+
+def test_a_starting_model_that_has_trained_further_is_another_comparison(text, capsys):
+    base = train(text, "base", "--steps 2")
+    flags = words("--init-from base --steps 2 --seeds 1 --batch-size 2 --vary lr=0.001,0.002")
+    compare.main([*flags, "--data", str(text)])
+    resume(base, "--steps 9")
+    compare.main([*flags, "--data", str(text)])
+    assert len(list(Path("runs").iterdir())) == 2 and "Reused" not in capsys.readouterr().out
+
+
+def test_with_across_a_changed_text_gets_its_own_folder():
+    flags = words(TINY, "--layers 1 --ffn swiglu gelu --seeds 1 --across steps=1,2 --data a.txt")
+    for seed in 1, 2, 2:
+        Path("a.txt").write_text(prose(5000, seed), encoding="utf-8")
+        compare.main(flags)
+    assert len(list(Path("runs").iterdir())) == 2
