@@ -13,7 +13,7 @@ from configs.flags import parse
 from data.chat.template import ends_of, template_of
 from data.files import replacing
 from data.messages import UserError, note, printable
-from data.tokenizer import RESERVED, OwnTokenizer, Tokenizer
+from data.tokenizer import RESERVED, SPACE, Tokenizer
 from model import FFNS, ModelConfig
 from runtime.command import command
 from runtime.store.checkpoint import EDITED, Checkpoint
@@ -69,8 +69,9 @@ def add_shape(writer: "GGUFWriter", config: ModelConfig) -> None:
 def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
     from gguf import TokenType
 
-    if isinstance(tokenizer, OwnTokenizer):
-        pieces = tokenizer.pieces
+    # transformers saves our tokenizer again without its tokenizer.model, but keeps this mark.
+    if b"trained_by_nanoglu" in tokenizer.files.get("tokenizer_config.json", b""):
+        pieces = [tokenizer.piece(i).replace(" ", SPACE) for i in range(tokenizer.size)]
         kinds = [TokenType.UNKNOWN, TokenType.CONTROL] + [TokenType.BYTE] * 256
         kinds += [TokenType.NORMAL] * (len(pieces) - RESERVED)
         writer.add_tokenizer_model("llama")
@@ -81,7 +82,7 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
         stored = json.loads(tokenizer.files["tokenizer.json"])
         if not is_smollm_tokenizer(stored):
             raise UserError(
-                "only nanoglu's tokenizer.model and SmolLM's tokenizer can be exported, and this "
+                "only nanoglu's and SmolLM's tokenizers can be exported, and this "
                 "run or model has neither; give its folder to llama.cpp's convert_hf_to_gguf.py"
             )
         added = {token["id"]: token for token in stored["added_tokens"]}
@@ -185,6 +186,8 @@ def main(argv: list[str]) -> None:
         writer.close()
     size = flags.out.stat().st_size / 1e6
     print(f"{printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
+    if template_of(checkpoint.tokenizer):
+        note("to chat with it, give llama.cpp --jinja, so that it uses the model's own template")
 
 
 if __name__ == "__main__":

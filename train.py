@@ -226,8 +226,9 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
     """Say what the run chose, and return the function that moves its progress bar."""
     run = trainer.run
     note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
-    if run.settings.init_from and not run.step:
-        note(summary.describe_scores("before", trainer.evaluate()))
+    before = trainer.evaluate() if run.settings.init_from and not run.step else {}
+    if before:
+        note(summary.describe_scores("before", before))
     bar = stack.enter_context(progress("training", run.settings.steps, "step", initial=run.step))
 
     def on_step(step: int, figures: dict[str, float]) -> None:
@@ -237,6 +238,13 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
         bar.update()
         if "val_loss" in figures:
             note(summary.describe_scores(f"step {step}", figures))
+        if (
+            before
+            and figures
+            and step == run.settings.steps
+            and figures["val_loss"] > before["val_loss"]
+        ):
+            note("warning: it ended worse than it began; try a lower --lr or fewer --steps")
 
     return on_step
 

@@ -49,6 +49,10 @@ class Result:
     def tokens_per_parameter(self) -> float:
         return self.tokens / self.record["parameters"]
 
+    @property
+    def epochs(self) -> float:
+        return self.tokens / self.record.get("epoch_tokens", self.record["train_tokens"])
+
     def final(self, metric: str) -> float | None:
         return None if self.diverged else self.lines[-1][metric]
 
@@ -157,6 +161,10 @@ class Comparison:
         ours, theirs = variant.trained_on(), self.baseline.trained_on()
         if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not varied):
             return "the training texts differ"
+        if {2, 3} <= {
+            r.record.get("reader") for v in (variant, self.baseline) for r in v.runs.values()
+        }:
+            return "an earlier release scored the conversations of some runs otherwise"
         for name, runs in product(
             (TRAINING_CODE, INIT_WEIGHTS), (variant.runs, self.baseline.runs)
         ):
@@ -174,7 +182,7 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         sizes = [variant.first.record["parameters"] for variant in self.variants]
-        epochs = max(run.tokens / run.record["train_tokens"] for run in self.runs)
+        epochs = max(run.epochs for run in self.runs)
         stored = (run.record["texts"]["training"] for run in self.runs)
         texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
         other = (

@@ -158,7 +158,7 @@ def check_variants(
         texts[name] = [tokens.text.digest[:12] for tokens in (corpus.train, corpus.val)]
         notes += [*corpus.notes, summary.describe_text(corpus)]
         sizes.append(config.parameters)
-        epochs = max(epochs, settings.tokens / corpus.train.count)
+        epochs = max(epochs, settings.tokens / corpus.train.epoch(settings.context))
     notes += [f"warning: {warning}" for warning in unfairness(sizes, epochs)]
     for line in dict.fromkeys(notes):
         say(line)

@@ -31,7 +31,7 @@ def describe_setup(runs: Sequence[Result]) -> dict[str, str]:
         "text": _each(map(text, runs)),
         "tokens": _span((run.tokens for run in runs), ","),
         "tokens for each parameter": _span((run.tokens_per_parameter for run in runs), ".1f"),
-        "epochs": _span((run.tokens / run.record["train_tokens"] for run in runs), ".2f"),
+        "epochs": _span((run.epochs for run in runs), ".2f"),
         "optimizer": _each(run.settings["optimizer"] for run in runs),
         "learning rate": _each(run.settings["lr"] for run in runs),
         "precision": _each(run.settings["precision"] for run in runs),

@@ -127,7 +127,7 @@ def describe_run(run: Run) -> str:
     parts = (
         f" ({run.micro_batch} at a time)" if run.micro_batch * size < settings.batch_size else ""
     )
-    epochs = settings.tokens / corpus.train.count
+    epochs = settings.tokens / corpus.train.epoch(settings.context)
     plan = _describe_plan(settings, run.record["parameters"], f"{epochs:.2f} epochs", parts)
     return (
         f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
@@ -144,10 +144,13 @@ def describe_run(run: Run) -> str:
 
 def _describe_cuts(run: Run) -> str:
     text, context = run.corpus.train, run.settings.context
-    if not (isinstance(text, Packed) and text.rows(context).size and text.too_long):
+    if not isinstance(text, Packed) or (needed := text.context_needed()) <= context:
         return ""
-    share = text.too_long / text.text.documents
-    return f"          {share:.0%} are longer than --context {context}, and are learnt in pieces\n"
+    return (
+        f"warning: over 5% of the answers do not fit --context {context} with their questions, so "
+        f"they are learnt from a part of them; --context {text.context_needed(1)} fits all, and "
+        f"{needed} fits 95%\n"
+    )
 
 
 def describe_scores(label: str, scores: dict[str, float]) -> str:
@@ -179,7 +182,7 @@ def describe_end(run: Run) -> str:
     losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
     warning = ""
     if losses and losses[-1] > guess + 0.5:
-        overfits = run.settings.tokens > FRESH_EPOCHS * run.corpus.train.count
+        overfits = run.settings.tokens > FRESH_EPOCHS * run.record["epoch_tokens"]
         advice = "more text or fewer --steps, or else " * overfits
         warning = (
             f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "

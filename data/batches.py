@@ -63,6 +63,10 @@ class Tokens:
         batch = self.batch(seed, rows, context)
         return np.stack([batch[:, :-1], batch[:, 1:]])
 
+    def epoch(self, context: int) -> int:
+        """How many tokens of batches go once through the text."""
+        return self.count
+
     def count_targets(self, seed: int, rows: range, context: int) -> int:
         return len(rows) * context
 

@@ -20,6 +20,7 @@ from data.readers.download import Dropped
 from data.readers.finding import Loose, Missing, Source, local_files
 from data.readers.reading import Reading
 from data.settings import DataSettings
+from legacy.conversations import may_be_misread
 
 CACHE_VERSION = 2  # part of every key: raise it when the same input should give other tokens
 ALWAYS_READ = 2**25  # bytes; a larger file is read again only once something has touched it
@@ -151,7 +152,8 @@ class CachedText:
         self.folder.mkdir(parents=True, exist_ok=True)
         with wait_for(self.folder / f"{self.key}.lock"), _workspace(self.scratch, self.kept):
             if is_intact(self.index, self.scratch):
-                self.indexed = json.loads(self.index.read_bytes())
+                stored = json.loads(self.index.read_bytes())
+                self.indexed = None if may_be_misread(stored) and not self.missing else stored
             yield self
 
     def summary(self) -> dict:

@@ -18,7 +18,7 @@ from data.chat import template
 from data.messages import UserError, count, note, progress
 from data.readers import finding
 from data.readers.finding import Source
-from data.readers.reading import Reading, few, unescape
+from data.readers.reading import Reading, describe_unused, few, unescape
 from data.settings import DataSettings
 from data.tokenizer import OwnTokenizer, Tokenizer
 from legacy import old_names
@@ -71,7 +71,11 @@ def prepare(
             _tokens(files, name, texts[name], tokenizer, chats) for name in ("train", "val")
         )
         files.write_index(portable)
-    return Corpus(tokenizer, train, val, files.notes + summary["notes"], summary["shapes"])
+    notes = files.notes + summary["notes"]
+    notes += (
+        describe_unused(template.ignored(tokenizer, summary.get("messages", {}))) if chats else []
+    )
+    return Corpus(tokenizer, train, val, notes, summary["shapes"])
 
 
 def _tokens(
@@ -79,7 +83,7 @@ def _tokens(
 ) -> Tokens:
     vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
     if chats:
-        vocabulary += template.template_of(tokenizer), template.ends_of(tokenizer)
+        vocabulary += template.template_of(tokenizer), template.ends_of(tokenizer), "in segments"
     file, source = f"{key(content.digest, vocabulary)}.tokens", files.scratch / f"{name}.txt"
     if chats:
         path = files.cached(file, partial(packing.tokenize, source, tokenizer))
@@ -150,6 +154,7 @@ def read_and_split(
         "texts": {"train": asdict(kept), "val": asdict(held)},
         "notes": notes,
         "shapes": reading.describe(),
+        "messages": reading.messages,
         "conversations": whole.conversations + (given.conversations if given else 0),
     }
 

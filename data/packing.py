@@ -40,6 +40,7 @@ def _documents(stretches: Iterator[list[str]]) -> Iterator[Iterator[str]]:
 def tokenize(source: Path, tokenizer: Tokenizer, target: Path) -> None:
     """The loss covers a conversation's answers, and all of any plain document among them."""
     chat, scored_tokens, scored_bytes = Chat(tokenizer), 0, 0
+    waiting: list[str] = []  # Conversations are tokenized many at a time, on every core.
     with (
         target.open("wb") as file,
         closing(text.passages(source)) as stretches,
@@ -57,19 +58,45 @@ def tokenize(source: Path, tokenizer: Tokenizer, target: Path) -> None:
             scored_tokens += int((flagged < UNSCORED).sum())
             scored_bytes += size
 
+        def write_waiting() -> None:
+            for encoded in chat.encode_all(map(messages_of, waiting)):
+                write(*encoded, starts=True)
+            bar.update(sum(map(len, waiting)))
+            waiting.clear()
+
         for parts in _documents(stretches):
             first = next(parts)
             if first.startswith("\0"):
-                document = first + "".join(parts)
-                write(*chat.encode(messages_of(document)), starts=True)
-                bar.update(len(document))
+                waiting.append(first + "".join(parts))
+                if len(waiting) == 256 or len(waiting[-1]) > 2**16:
+                    write_waiting()
                 continue
+            if waiting:
+                write_waiting()
             write([tokenizer.bos], False, 0, starts=True)
             for part in chain([first], parts):
                 write(tokenizer.encode_passages([part])[0], True, len(part.encode()), starts=False)
                 bar.update(len(part))
             write([tokenizer.eos], True, 0, starts=False)
+        write_waiting()
         file.write(COUNTS.pack(scored_tokens, scored_bytes))
+
+
+def _windows(exchanges: list[tuple[int, int, int]], context: int) -> Iterator[tuple[int, int]]:
+    """Cut a document into (start, end) of at most `context` + 1 tokens, between its exchanges."""
+    start = end = 0
+    for asked, answered, done in exchanges:
+        if done - start > context + 1:
+            if end:
+                yield start, end
+            # If even the exchange does not fit, its answer gets as much of the question as does.
+            start = max(asked, min(done - context - 1, answered - max(1, context // 2)))
+            while done - start > context + 1:
+                yield start, start + context + 1
+                start += context
+        end = done
+    if end:
+        yield start, end
 
 
 class Packed(Tokens):
@@ -80,8 +107,7 @@ class Packed(Tokens):
         self.count -= COUNTS.size // 4
         self.file.seek(4 * self.count)
         self.scored, self.scored_bytes = COUNTS.unpack(self.file.read())
-        self.packings: dict[int, NDArray[np.int64]] = {}
-        self.too_long = 0  # documents that the last packing had to cut
+        self.packings: dict[tuple[int, bool], NDArray[np.int64]] = {}
 
     def flagged(self, start: int, count: int) -> NDArray[np.int64]:
         self.file.seek(4 * start)
@@ -96,32 +122,51 @@ class Packed(Tokens):
         question, answer, *_ = [[token % STARTS for token in run] for _, run in runs] + [[], []]
         return question, answer
 
-    def rows(self, context: int) -> NDArray[np.int64]:
-        """(start, length, targets) of every row that has a target."""
-        if context not in self.packings:
-            blocks = range(0, self.count, 2**20)
-            starts = (
-                b + i
-                for b in blocks
-                for i in np.flatnonzero(self.flagged(b, 2**20) & STARTS).tolist()
-            )
-            rows, first, last, self.too_long = array("q"), 0, 0, 0
+    def documents(self) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
+        """The start and length of each, and within it each exchange: where its question begins,
+        where its answer begins, and where that ends."""
+        start, asked, answered, exchanges = 0, 0, 0, []
+        for block in range(0, self.count, 2**16):
+            # The flags are 3 at a document's start, 2 in a question and 0 in an answer.
+            flags = self.flagged(block, 2**16 + 1) // STARTS
+            flags = flags if len(flags) > 2**16 else np.append(flags, 3)  # The file ends here.
+            for at in (np.flatnonzero((flags[1:] != flags[:-1]) | (flags[1:] == 3)) + 1).tolist():
+                place = block + at - start
+                if not flags[at]:
+                    answered = place
+                elif not flags[at - 1]:
+                    exchanges.append((asked, answered, place))
+                    asked = place
+                if flags[at] == 3:
+                    yield start, place, exchanges
+                    start, asked, exchanges = block + at, 0, []
 
-            def add(end: int) -> None:
-                for start in range(first, end - 1, context):  # several only for a long document
-                    ids = self.flagged(start, min(context + 1, end - start))
-                    if targets := int((ids[1:] < UNSCORED).sum()):
-                        rows.extend((start, len(ids), targets))
+    def context_needed(self, share: float = 0.95) -> int:
+        """The context in which this share of the answers fit with their questions."""
+        lengths = array(
+            "q", (d - q - 1 for *_, each in self.documents() for q, a, d in each if a > q + 1)
+        )
+        return int(np.quantile(lengths, share, method="higher")) if lengths else 0
 
-            for end in chain(starts, [self.count]):
-                self.too_long += end - last > context + 1
-                if end - first > context + 1:
-                    add(last)
-                    first = last
-                last = end
-            add(last)
-            self.packings[context] = np.array(rows, np.int64).reshape(-1, 3)
-        return self.packings[context]
+    def rows(self, context: int, packed: bool = True) -> NDArray[np.int64]:
+        """(start, length, targets) of every row. If `packed`, short documents share one."""
+        if (context, packed) not in self.packings:
+            rows, open_row = array("q"), False
+            for start, length, exchanges in self.documents():
+                fits = length <= context + 1
+                for first, end in [(0, length)] if fits else _windows(exchanges, context):
+                    targets = sum(max(0, min(d, end) - max(a, first + 1)) for _, a, d in exchanges)
+                    if open_row and fits and rows[-2] + length <= context + 1:
+                        rows[-2], rows[-1] = rows[-2] + length, rows[-1] + targets
+                    else:
+                        rows.extend((start + first, end - first, targets))
+                open_row = packed and fits
+            table = np.array(rows, np.int64).reshape(-1, 3)
+            self.packings[context, packed] = table[table[:, 2] > 0]
+        return self.packings[context, packed]
+
+    def epoch(self, context: int) -> int:
+        return max(1, len(self.rows(context))) * context
 
     def shuffled(self, seed: int, rows: range, context: int) -> NDArray[np.int64]:
         table = self.rows(context)
@@ -146,6 +191,8 @@ class Packed(Tokens):
         return int(self.shuffled(seed, rows, context)[:, 2].sum())
 
     def all_examples(self, context: int, rows: int, share: slice) -> Iterator[NDArray[np.int64]]:
-        table = self.rows(context)
+        """Each conversation has a row to itself, so that its score depends on no other."""
+        table = self.rows(context, packed=False)
         for first in range(0, len(table), rows)[share]:
-            yield self.stacked(table[first : first + rows], context)
+            batch = table[first : first + rows]
+            yield self.stacked(batch, batch[:, 1].max() - 1)

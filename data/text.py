@@ -105,14 +105,17 @@ def held_out_lengths(gathered: Gathered, budget: int) -> Iterator[tuple[int, int
     ones, at even distances through the corpus.
     """
     least = min(budget, EXCERPT) if gathered.documents >= MANY_DOCUMENTS else 0
+    # A conversation is held out whole or not at all, so a very long one would be nearly all of it.
+    longest = max(budget / 4, 2 * gathered.size / max(1, gathered.documents))
     seen = taken = 0
     for signed in gathered.signed_lengths():
         length = abs(signed)
         seen += length
         owed = math.ceil(seen * budget / gathered.size) - taken
         held = min(length, max(owed, least)) if owed > 0 else 0
-        if signed < 0:  # whole or not at all, and one even if it is over the budget
-            held = length if held and (taken + length <= budget or not taken) else 0
+        if signed < 0:  # One is taken even if it is over the budget.
+            fits = length <= longest and (taken + length <= budget or not taken)
+            held = length if held and fits else 0
         elif taken + held > budget:
             held = 0 if length <= least else max(0, budget - taken)  # a short row is never cut
         taken += held

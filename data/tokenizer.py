@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 
 from data.files import json_object
@@ -60,8 +61,11 @@ class Tokenizer(ABC):
         """Each token as the vocabulary writes it, or "" for a byte or a special token."""
         return []
 
-    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of a text in which special tokens are spelt out, and each one's characters."""
+    def special_tokens(self) -> list[str]:
+        return []
+
+    def encode_segments(self, texts: list[list[str]]) -> list[list[list[int]]]:
+        """The ids of each segment of each text, in which special tokens are spelt out."""
         raise NotImplementedError
 
     def piece(self, token: int) -> str:
@@ -129,7 +133,7 @@ class OwnTokenizer(Tokenizer):
         return cls(model.getvalue())
 
     def encode(self, text: str) -> list[int]:
-        first, *others = self.processor.encode(text.split(SPACE))
+        first, *others = map(self.processor.encode, text.split(SPACE))
         for ids in others:  # a real U+2581 goes as bytes, or it would come back as a space
             first += [2 + byte for byte in SPACE.encode()] + ids
         return first
@@ -153,18 +157,23 @@ class OwnTokenizer(Tokenizer):
     def spellings(self) -> list[str]:
         return [""] * RESERVED + self.pieces[RESERVED:]
 
-    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        ids: list[int] = []
-        for number, part in enumerate(re.split("(<unk>|</s>)", text)):
-            ids += [self.pieces.index(part)] if number % 2 else self.encode(part)
-        spans, end = [], 0
-        for token in ids:
-            if 2 <= token < RESERVED:  # the later bytes of a character share its place
-                end += (token - 2) & 0xC0 != 0x80
-                spans.append((end - 1, end))
-            else:
-                spans.append((end, end := end + len(self.pieces[token])))
-        return ids, spans
+    def special_tokens(self) -> list[str]:
+        return self.pieces[:2]
+
+    def encode_segments(self, texts: list[list[str]]) -> list[list[list[int]]]:
+        special = {piece: [number] for number, piece in enumerate(self.special_tokens())}
+        split = [[re.split("(<unk>|</s>)", segment) for segment in text] for text in texts]
+        plain = list({part for text in split for parts in text for part in parts[::2]})
+        # sentencepiece starts threads for every list, which a few parts never repay.
+        if len(plain) < 100:
+            ids = {part: self.encode(part) for part in plain}
+        else:
+            ids = {
+                p: np.asarray(i).tolist()
+                for p, i in zip(plain, self.encode_passages(plain), strict=True)
+            }
+        ids |= special
+        return [[[i for part in parts for i in ids[part]] for parts in text] for text in split]
 
     def piece(self, token: int) -> str:
         return self.pieces[token]
@@ -265,9 +274,16 @@ class PublishedTokenizer(Tokenizer):
         added, pieces = self.inner.get_added_tokens_decoder(), map(self.piece, range(self.size))
         return ["" if i in added or re.fullmatch("<0x..>", p) else p for i, p in enumerate(pieces)]
 
-    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        encoded = self.inner.encode(text, add_special_tokens=False)
-        return encoded.ids, encoded.offsets
+    def special_tokens(self) -> list[str]:
+        return [t.content for t in self.inner.get_added_tokens_decoder().values() if t.special]
+
+    def encode_segments(self, texts: list[list[str]]) -> list[list[list[int]]]:
+        # Some tokenizers put a space before their input, which only a text's first segment may get.
+        # The others go after a NUL, which takes that space and merges with nothing.
+        led = ["\0" * bool(n) + segment for text in texts for n, segment in enumerate(text)]
+        lead, *encoded = self.inner.encode_batch_fast(["\0", *led], add_special_tokens=False)
+        each = iter(encoded)
+        return [[next(each).ids[len(lead) * bool(n) :] for n in range(len(text))] for text in texts]
 
     def piece(self, token: int) -> str:
         return self.inner.id_to_token(token) or ""

@@ -1,7 +1,8 @@
 """What programs written for earlier releases still import. New code has no need to read it.
 
 The table below is the one list of moved names. `wrappers.py` has the functions that only those
-programs call, `run.py` their attributes of a run, and `plans.py` the first release's recipe.
+programs call, and `run.py` their attributes of a run. `plans.py` and `conversations.py` keep what
+earlier releases stored working.
 """
 
 import importlib.abc

@@ -46,13 +46,13 @@ def _plain_names_are_ours() -> bool:
 
 
 def _import(
-    name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0
+    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     top = name.partition(".")[0]
     if level or top not in _OURS:
-        return __import__(name, scope, local, names, level)
-    module = __import__(f"nanoglu.{name}", fromlist=names)
-    return module if names else sys.modules[f"nanoglu.{top}"]
+        return __import__(name, globals, locals, fromlist, level)
+    module = __import__(f"nanoglu.{name}", fromlist=fromlist)
+    return module if fromlist else sys.modules[f"nanoglu.{top}"]
 
 
 class _Loader(SourceFileLoader):

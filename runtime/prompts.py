@@ -1,6 +1,8 @@
 """A prompt as people type it, turned into the tokens that the model has learnt to go on from."""
 
+from bisect import bisect_right
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,12 +80,19 @@ def encode_chat(
     system = [message for message in messages[:1] if message["role"] == "system"]
     if not messages[len(system) :]:
         raise UserError("there is no message to answer")
-    for first in range(len(system), len(messages)):
-        if messages[first]["role"] == "user" or first == len(system):
-            ids = template.prompt(system + messages[first:])
-            if len(ids) <= context - min(max_new_tokens, context // 4):
-                break
-    return ids
+    starts = [n for n, m in enumerate(messages) if n == len(system) or m["role"] == "user"]
+    room = context - min(max_new_tokens, context // 4)
+
+    @cache
+    def prompt(turns: int) -> list[int]:
+        return template.prompt(system + messages[starts[-turns] :])
+
+    # The search doubles and then halves, so its cost follows the context and not the conversation.
+    most = 1
+    while most < len(starts) and len(prompt(most)) <= room:
+        most = min(2 * most, len(starts))
+    fitting = bisect_right(range(1, most + 1), room, key=lambda turns: len(prompt(turns)))
+    return prompt(max(1, fitting))
 
 
 def _longer_tokens(spellings: list[str], ids: list[int]) -> dict[int, list[int]]:

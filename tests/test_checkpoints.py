@@ -23,6 +23,7 @@ from helpers import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import eval as eval_command
+import export
 import sample
 import train as train_command
 from data.corpus import prepare
@@ -195,3 +196,18 @@ def test_what_is_not_computed_exactly_is_refused_by_name(published, change, name
     path = Path(shutil.copytree(published, "model"), "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert named in refusal(sample.main, ["model"])
+
+
+def test_a_fine_tune_that_ends_worse_than_it_began_warns(trained, text, capsys):
+    train_command.main(words("--init-from", trained, "--data", text, "--steps 3 --lr 0.3"))
+    assert "warning: it ended worse than it began" in capsys.readouterr().err
+
+
+def test_transformers_can_pad_a_batch_and_save_what_still_exports(trained):
+    tokenizer = AutoTokenizer.from_pretrained(trained / "best")
+    assert len({*map(len, tokenizer(["A heron counts", "A"], padding=True).input_ids)}) == 1
+    tokenizer.save_pretrained("again")
+    AutoModelForCausalLM.from_pretrained(trained / "best").save_pretrained("again")
+    for model, folder in (trained, "first"), ("again", "second"):
+        export.main(words(model, "--out", f"{folder}/a.gguf"))
+    assert Path("first/a.gguf").read_bytes() == Path("second/a.gguf").read_bytes()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import forked
 import pytest
-from helpers import ROOT, column, copy_project, resume, words
+from helpers import ROOT, column, copy_project, refusal, resume, words
 
 import compare
 import eval as eval_command
@@ -96,8 +96,9 @@ def test_it_resumes_on_its_own_text_although_archives_in_a_folder_are_now_read()
 
 
 @since_893bc88
-def test_a_chat_run_resumes_and_answers():
+def test_a_chat_run_resumes_with_a_note_and_answers(capsys):
     resume("chat", "--steps 14")
+    assert "an earlier reading of conversations" in capsys.readouterr().err
     expected = json.loads(Path("chat-extended.json").read_text())
     assert column("chat", "train_loss") == pytest.approx(expected, rel=1e-4)
     assert nanoglu.load("chat").chat("What is the sky like?", max_new_tokens=3, seed=0)
@@ -125,3 +126,8 @@ def test_an_edited_run_goes_on_under_the_copy_of_model_py_that_it_kept():
     done = forked.python(words(clone / "train.py", "--resume edited --steps 12"))
     assert done.code == 0 and "has changed" not in done.err, done.err
     assert column("edited", "step")[-1] == 12
+
+
+@since_893bc88
+def test_a_run_on_plain_text_does_not_resume_on_conversations():
+    assert "has changed" in refusal(resume, "run", "--steps 11 --data talks.jsonl")

@@ -1,14 +1,19 @@
 """The shapes in which rows hold conversations, and a conversation as a document."""
 
+import json
+from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from data.messages import UserError
 
-Message = dict[str, str]  # its role and its content
+Message = dict[str, Any]  # Its role, its content, and any other key that its row gave it.
 
 ROLES = {
     **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"], "assistant"),
+    "function_call": "assistant",
+    "observation": "tool",
 }
 LISTS = "messages", "conversations"
 PAIRS = (
@@ -17,16 +22,55 @@ PAIRS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
+    *((asked, "chosen") for asked in ("prompt", "instruction", "question", *LISTS)),
 )
 
 
 class Conversation(str):
-    """Roles and contents in turn, each after a NUL, which no other document may hold."""
+    """Roles and contents in turn, each after a NUL, which no other document may hold.
+
+    Where a message has more keys, a JSON object of them all stands in place of its role.
+    """
+
+
+class Number(str):
+    """A number in a JSON file, which stays as it was written while it may be text."""
 
 
 def messages_of(document: str) -> list[Message]:
     _, *parts = document.split("\0")
-    return [{"role": r, "content": c} for r, c in zip(parts[::2], parts[1::2], strict=True)]
+    return [
+        (json.loads(head) if head.startswith("{") else {"role": head}) | {"content": content}
+        for head, content in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def decoded(value: Any) -> Any:
+    """A list of objects that was stored as JSON text, whole or item by item. Else the value."""
+    with suppress(ValueError, TypeError, RecursionError):
+        if isinstance(value, str) and value.startswith("["):
+            items = json.loads(value)
+            return items if all(isinstance(item, dict) for item in items) else value
+        if isinstance(value, list) and all(isinstance(i, str) and i[:1] == "{" for i in value):
+            return [*map(json.loads, value)]
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """With its numbers as numbers, and without the nulls that a table's columns fill in."""
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [*map(_plain, value)]
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+def as_text(value: Any) -> str:
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(_plain(value), ensure_ascii=False, default=str)
+    )
 
 
 def _folded(row: dict[str, Any]) -> dict[str, Any]:
@@ -34,11 +78,8 @@ def _folded(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_turns(value: Any) -> bool:
-    keys = (
-        _folded(value[0])
-        if isinstance(value, list) and value and isinstance(value[0], dict)
-        else {}
-    )
+    listed = isinstance(value, list) and value and isinstance(value[0], dict)
+    keys = _folded(value[0]) if listed else {}
     return ("role" in keys or "from" in keys) and ("content" in keys or "value" in keys)
 
 
@@ -46,47 +87,98 @@ def shape_of(row: dict[str, Any]) -> tuple[str, ...]:
     """The keys that make a row a conversation, if any do."""
     row = _folded(row)
     for name in LISTS:
-        if is_turns(row.get(name)):
+        if is_turns(row.get(name)) and "chosen" not in row:
             return (name,)
     for pair in PAIRS:
-        if all(isinstance(row.get(n), str | int | float) or is_turns(row.get(n)) for n in pair):
+        values = [row.get(name) for name in pair]
+        if all(isinstance(v, str | int | float) or is_turns(v) or is_turns([v]) for v in values):
             return pair
-    return ()
+    return next(((name,) for name in (*LISTS, "chosen") if is_turns(row.get(name))), ())
 
 
-def _turns(value: Any, role: str) -> list[tuple[str, str]]:
-    if not isinstance(value, list):
-        return [(role, str(value))]
-    turns = []
-    for turn in value:
+def _content(said: Any, unused: Counter[str]) -> Any:
+    if not isinstance(said, list) or not all(isinstance(part, dict | str) for part in said):
+        return said
+    texts = []
+    for part in (part if isinstance(part, dict) else {"text": part} for part in said):
+        kind = str(part.get("type") or "text")
+        found = [part[k] for k in ("text", "value", "content") if isinstance(part.get(k), str)]
+        if found and (kind.endswith("text") or "text" in part):
+            texts.append(found[0])
+        else:
+            unused[f"a part of type {kind!r}"] += 1
+    return "".join(texts)
+
+
+def _messages(value: Any, role: str, unused: Counter[str]) -> list[Message]:
+    if not isinstance(value, list | dict):
+        return [{"role": role, "content": str(value)}]
+    messages = []
+    for turn in value if isinstance(value, list) else [value]:
         turn = _folded(turn) if isinstance(turn, dict) else {}
-        who, said = turn.get("role", turn.get("from")), turn.get("content", turn.get("value", ""))
-        if isinstance(said, list) and all(isinstance(part, dict) for part in said):
-            said = "".join(part.get("text") or "" for part in said)
+        who = turn.pop("role" if "role" in turn else "from", None)
+        said = _content(turn.pop("content" if "content" in turn else "value", ""), unused)
         if not isinstance(who, str) or not isinstance(said, str):
             raise UserError("has a message that is not a role and a text")
-        turns.append((ROLES.get(who.strip().lower(), who.strip().lower()), said))
-    return turns
+        if "function_call" in turn:  # OpenAI's earlier form
+            turn["tool_calls"] = [{"type": "function", "function": turn.pop("function_call")}]
+        others = {name: _plain(decoded(v)) for name, v in turn.items() if v not in ("", [], {})}
+        if others.get("weight") == 1:
+            del others["weight"]
+        who = who.strip().lower()
+        messages.append({"role": ROLES.get(who, who), "content": said, **others})
+    return messages
 
 
-def conversation(value: dict[str, Any] | list[Any]) -> Conversation:
-    """From a row of a known shape, or a list of messages. It is empty if it has no answer."""
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") not in (0, "0")
+
+
+def conversation(value: dict[str, Any] | list[Any], unused: Counter[str]) -> Conversation:
+    """From a row of a known shape, or a list of messages. It is empty if it has nothing to learn.
+
+    Each key is taken out of the row as it is used, and what is left is counted in `unused`.
+    """
     row = _folded(value) if isinstance(value, dict) else {"messages": value}
     first, *answer = shape_of(row)
-    turns = _turns(row[first], "user")
-    if answer and len(turns) == 1:
-        given = (row.get(name) for name in ("input", "context"))
-        extra = [text for text in given if isinstance(text, str) and text.strip()]
-        turns = [(turns[0][0], "\n\n".join([turns[0][1], *extra]))]
-    turns += _turns(row[answer[0]], "assistant") if answer else []
-    if (
-        isinstance(system := row.get("system", row.get("system_prompt")), str)
-        and turns[0][0] != "system"
-    ):
-        turns.insert(0, ("system", system))
-    if any("\0" in role + said for role, said in turns):
-        raise UserError("holds a NUL character; remove them")
-    turns = [(role, said) for role, said in turns if said.strip()]
-    if all(role != "assistant" for role, _ in turns):
+    if (label := str(row.get("label")).lower()) == "false":
+        unused["a row whose label is false"] += 1
         return Conversation()
-    return Conversation("".join(f"\0{role}\0{said}" for role, said in turns))
+    if label == "true":
+        del row["label"]
+    messages = _messages(row.pop(first), "user", unused)
+    if answer and len(messages) == 1:
+        given = (as_text(row.pop(name)) for name in ("input", "context") if name in row)
+        messages[0]["content"] = "\n\n".join([messages[0]["content"], *filter(str.strip, given)])
+    if answer:
+        said = _messages(row.pop(answer[0]), "assistant", unused)
+        # Some preference pairs repeat the prompt inside each answer.
+        messages = said if answer == ["chosen"] and said[1:] else messages + said
+    history = row.get("history")
+    if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
+        turns = (zip(("user", "assistant"), pair, strict=True) for pair in row.pop("history"))
+        messages[:0] = [{"role": r, "content": as_text(text)} for turn in turns for r, text in turn]
+    name = "system" if "system" in row else "system_prompt"
+    if isinstance(row.get(name), str) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": row.pop(name)})
+    messages = [m for m in messages if m["content"].strip() or m.get("tool_calls")]
+    if not any(map(is_learnt, messages)):
+        unused["a conversation with no answer to learn"] += 1
+        return Conversation()
+    if tools := _plain(decoded(row.pop("tools", None))):
+        messages[0]["tools"] = tools
+    if row.pop("rejected", None) is not None:
+        unused["the rejected answer of a preference pair"] += 1
+    unused.update(f"the key {name!r}" for name, left in row.items() if left not in ("", [], {}))
+    return _document(messages)
+
+
+def _document(messages: list[Message]) -> Conversation:
+    parts: list[str] = []
+    for message in messages:
+        keys = {name: value for name, value in message.items() if name != "content"}
+        simple = len(keys) == 1 and not message["role"].startswith("{")
+        parts += message["role"] if simple else as_text(keys), message["content"]
+    if any("\0" in part for part in parts):
+        raise UserError("holds a NUL character; remove them")
+    return Conversation("\0" + "\0".join(parts))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import re
 import time
-from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from data.chat.conversations import Message
+from data.chat.conversations import Message, as_text, is_learnt
 from data.messages import UserError
 
 if TYPE_CHECKING:
@@ -20,12 +23,21 @@ TEMPLATE, CONFIG, GENERATION = (
     "tokenizer_config.json",
     "generation_config.json",
 )
+# For a model that has no template. The {start} of an answer is a special token where the tokenizer
+# has one to spare, so that no program can merge the prompt's last token with the answer's first.
 PLAIN = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{{ message['role'] + ':\\n' + message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+    "{{ bos_token }}{% for message in messages %}{{ message['role'] + ':\\n' }}"
+    "{% if message['role'] == 'assistant' %}{start}{{ message['content'] + eos_token }}"
+    "{% else %}{{ message['content'] }}{% endif %}{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{start}{% endif %}"
 )
+BLANK = "\0"  # It stands for an answer, to show what the template writes around that.
+BREAK = "\ud800"  # Inside a user's "</s>", it keeps that from becoming the token. No text holds it.
+
+
+class Segment(NamedTuple):
+    text: str
+    learnt: bool = False  # It is an answer that the loss covers.
 
 
 def _stored(tokenizer: Tokenizer, name: str) -> dict[str, Any]:
@@ -54,7 +66,8 @@ def for_conversations(tokenizer: Tokenizer) -> Tokenizer:
         config["bos_token"], config["eos_token"] = map(
             tokenizer.piece, (tokenizer.bos, tokenizer.eos)
         )
-    files = {CONFIG: json.dumps(config, indent=2), TEMPLATE: template_of(tokenizer) or PLAIN}
+    plain = PLAIN.replace("{start}", "<unk>" if config.get("trained_by_nanoglu") else "")
+    files = {CONFIG: json.dumps(config, indent=2), TEMPLATE: template_of(tokenizer) or plain}
     ends = list(dict.fromkeys([*ends_of(tokenizer), *Chat(tokenizer.with_files(files)).closing()]))
     generation = _stored(tokenizer, GENERATION) | {"eos_token_id": ends}
     return tokenizer.with_files(files | {GENERATION: json.dumps(generation, indent=2)})
@@ -64,83 +77,172 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
+def _compile(source: str) -> Any:
+    """As transformers does: in a sandbox, since a checkpoint may run no code."""
+    from jinja2 import TemplateError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.utils import Namespace
+
+    class PublicNamespace(Namespace):
+        def __setitem__(self, name: str, value: Any) -> None:
+            if name.startswith("_"):
+                _refuse(f"the name {name} is unsafe")
+            super().__setitem__(name, value)
+
+    def namespace(*pairs: Any, **values: Any) -> Namespace:
+        made = PublicNamespace()
+        for name, value in dict(*pairs, **values).items():
+            made[name] = value
+        return made
+
+    def dictionary(*pairs: Any, **values: Any) -> dict:
+        return dict(*pairs, **values)
+
+    # The class itself would hand out dict.update and the like, which the sandbox forbids.
+    dictionary.fromkeys = dict.fromkeys  # type: ignore[attr-defined]
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+    sandbox.globals |= {"dict": dictionary, "namespace": namespace}
+    sandbox.filters["tojson"] = lambda value, **how: json.dumps(
+        value, **{"ensure_ascii": False} | how
+    )
+    # transformers' own tag marks the answers, which `Chat.segments` finds without it.
+    source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
+    try:
+        return sandbox.from_string(re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source))
+    except TemplateError as error:
+        raise UserError(f"the model's chat template is damaged: {error}") from error
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _each_text(inner, change) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_each_text(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value
+
+
 class Chat:
-    """Renders as transformers does, in a sandbox, since a checkpoint may run no code."""
+    """A conversation is tokenized in segments, cut where each answer begins and ends. Training and
+    chatting cut alike, so a prompt's tokens are a prefix of those that training saw."""
 
     def __init__(self, tokenizer: Tokenizer):
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         self.tokenizer, self.ends = tokenizer, ends_of(tokenizer)
+        self.template = _compile(template_of(tokenizer))
+        self.words = set(re.findall(r"\w+", template_of(tokenizer)))
         stored = _stored(tokenizer, "special_tokens_map.json") | _stored(tokenizer, CONFIG)
         self.names = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in stored.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": False} | how
-        )
-        source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", template_of(tokenizer))
-        try:  # transformers' own tag marks the answers, which `spans` finds without it
-            self.template = sandbox.from_string(
-                re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
-            )
-        except TemplateError as error:
-            raise UserError(f"the model's chat template is damaged: {error}") from error
+        self.special = re.compile("|".join(map(re.escape, tokenizer.special_tokens())) or BREAK)
+        # What a template writes around an answer, beyond the prompt for it: perhaps a space before.
+        self.before_answer, self.after_answer = "", ""
+        with suppress(UserError, ValueError):  # It may insist on a system message.
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": BLANK}]
+            before, self.after_answer = self.render(turns).split(BLANK)
+            if before.startswith(asked := self.render(turns[:1], asking=True)):
+                self.before_answer = before.removeprefix(asked)
 
     def render(self, messages: list[Message], asking: bool = False) -> str:
         try:
-            given = {"add_generation_prompt": asking, "tools": None, "documents": None}
-            return self.template.render(messages=messages, **given, **self.names)
+            given = {"add_generation_prompt": asking, "tools": messages[0].get("tools")}
+            return self.template.render(messages=messages, documents=None, **given, **self.names)
         except Exception as error:  # whatever the template's own code raises
             begins = messages[0]["content"][:40]
             raise UserError(
                 f"the model's chat template fails on the conversation {begins!r}: {error}"
             ) from error
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        return self.tokenizer.encode_with_spans(self.render(messages, asking=True))[0]
-
-    def around_answers(self, messages: list[Message]) -> list[str]:
-        blanked = [m | {"content": "\0"} if m["role"] == "assistant" else m for m in messages]
-        return self.render(blanked).split("\0")
-
     def closing(self) -> list[int]:
         """The special token that the template puts after an answer, if there is one."""
-        with suppress(UserError):  # it may insist on a system message
-            turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-            ids, _ = self.tokenizer.encode_with_spans(self.around_answers(turns)[-1].strip())
-            spellings = self.tokenizer.spellings()
-            return [
-                i for i in ids[:2] if not spellings[i] and "<0x" not in self.tokenizer.piece(i)
-            ][:1]
-        return []
+        ids = self.tokenizer.encode_segments([[self.after_answer.strip()]])[0][0]
+        special = self.tokenizer.special_tokens()
+        return [token for token in ids[:2] if self.tokenizer.piece(token) in special][:1]
 
-    def encode(self, messages: list[Message]) -> tuple[list[int], list[bool], int]:
-        """The ids, which of them are answers or end one, and the answers' bytes."""
-        text, (first, *others) = self.render(messages), self.around_answers(messages)
-        answers = [m["content"].strip() for m in messages if m["role"] == "assistant"]
-        ids, spans = self.tokenizer.encode_with_spans(text)
-        starts, stops = zip(*spans, strict=True)
-        scored, size, start = [False] * len(ids), 0, len(first)
-        for number, after in enumerate(others, 1):
-            last = number == len(others)
-            end = (
+    def _prepared(self, message: Message) -> Message:
+        """Tools and calls that the template knows nothing of become part of the text."""
+        for key in "tools", "tool_calls":
+            if key in message and key not in self.words:
+                texts = message["content"], as_text(message[key])
+                joined = "\n".join(filter(None, texts if key == "tool_calls" else texts[::-1]))
+                message = message | {"content": joined}
+        return _each_text(message, partial(self.special.sub, lambda m: m[0][0] + BREAK + m[0][1:]))
+
+    def segments(self, messages: list[Message], asking: bool = False) -> list[Segment]:
+        """The rendered text. Every second segment is an answer."""
+        messages = [*map(self._prepared, messages)]
+        answers = [m for m in messages if m["role"] == "assistant"]
+        blank = {"role": "assistant", "content": BLANK}
+        blanked = [m if m["role"] != "assistant" else blank for m in messages]
+        blanked[0] = blanked[0] | {"tools": messages[0].get("tools")}
+        text, frame = self.render(messages, asking), self.render(blanked, asking).split(BLANK)
+        segments: list[Segment] = []
+        done = at = 0
+        for number, answer in enumerate(answers[: len(frame) - 1], 1):
+            before, after = frame[number - 1 : number + 1]
+            lead = before.removesuffix(self.before_answer)
+            start = at + len(lead if text.startswith(lead, at) else commonprefix([text[at:], lead]))
+            last = number == len(answers)
+            # The answer ends where the text that follows it begins.
+            at = (
                 len(text) - len(after)
                 if last
-                else text.find(after, start + len(answers[number - 1]))
-            )
-            if len(others) != len(answers) or end <= start:
-                raise UserError(
-                    f"the model's chat template rewrites the answer {answers[0][:40]!r}"
+                else text.find(
+                    after.removesuffix(self.before_answer), start + len(answer["content"].strip())
                 )
-            low, high = bisect_right(stops, start), bisect_left(starts, end)
-            high += next((n for n, i in enumerate(ids[high : high + 2], 1) if i in self.ends), 0)
-            scored[low:high] = [True] * (high - low)
-            size, start = size + len(text[start:end].encode()), end + len(after)
-        return ids, scored, size
+            )
+            if at <= start:
+                break
+            segments += Segment(text[done:start]), Segment(text[start:at], is_learnt(answer))
+            done = at
+        if len(segments) != 2 * len(answers) or len(frame) != len(answers) + 1:
+            begins = answers[0]["content"][:40]
+            raise UserError(f"the model's chat template rewrites the answer {begins!r}")
+        return [*segments, Segment(text[done:])]
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        return self.encode_all([messages], asking=True)[0][0]
+
+    def encode_all(
+        self, conversations: Iterable[list[Message]], asking: bool = False
+    ) -> list[tuple[list[int], list[bool], int]]:
+        """For each: the ids, which of them are answers or end one, and the answers' bytes."""
+        cut = [
+            [
+                Segment(part, s.learnt)
+                for s in self.segments(m, asking)
+                for part in s.text.split(BREAK)
+            ]
+            for m in conversations
+        ]
+        results = []
+        encoded = self.tokenizer.encode_segments([[s.text for s in segments] for segments in cut])
+        for segments, parts in zip(cut, encoded, strict=True):
+            ids, scored, closes = [], [], False
+            for segment, part in zip(segments, parts, strict=True):
+                # The end token that follows an answer is learnt with it.
+                ends = [n for n, token in enumerate(part[:2], 1) if closes and token in self.ends]
+                count = len(part) if segment.learnt else min(ends, default=0)
+                ids += part
+                scored += [True] * count + [False] * (len(part) - count)
+                closes = segment.learnt
+            results.append((ids, scored, sum(len(s.text.encode()) for s in segments if s.learnt)))
+        return results
+
+
+def ignored(tokenizer: Tokenizer, counts: dict[str, int]) -> Counter[str]:
+    """Of the roles and keys that `Reading.messages` has counted, those that the template drops."""
+    chat, found = Chat(tokenizer), Counter[str]()
+    for name, times in counts.items():
+        role, _, key = name.partition("\0")
+        if key and key not in chat.words | {"tools", "tool_calls"}:
+            found[f"a message's key {key!r}"] += times
+        with suppress(UserError):  # If it fails on a role, tokenizing has said so.
+            turns = [{"role": "user", "content": "a"}, {"role": role, "content": BLANK}]
+            if not key and BLANK not in chat.render(turns[::-1] if role == "system" else turns):
+                found[f"a message of the role {role!r}"] += times
+    return found

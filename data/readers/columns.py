@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from data.chat.conversations import Conversation, conversation, is_turns, shape_of
+from data.chat.conversations import (
+    Conversation,
+    conversation,
+    decoded,
+    is_turns,
+    messages_of,
+    shape_of,
+)
 from data.messages import UserError
 from data.readers.guesses import first_release_column, may_be_text, same_name, wraps_records
 from data.readers.reading import Reading
@@ -54,6 +61,10 @@ def choose_column(rows: list[Row], field: str | None) -> str:
 
     listed = ", ".join(map(offer, (texts or list(found) or columns)[:30]))
     problem = f"no column is called {field!r}" if field else "cannot tell which column is text"
+    if len(rows) == 1 and all(isinstance(c, dict) and "0" in c for c in rows[0].values()):
+        raise UserError(
+            'it has an object for each column; in pandas, use to_json(orient="records")'
+        )
     if columns[0] == "1":
         raise UserError(
             f"{problem}; it has no header, so give a number, as in "
@@ -88,14 +99,22 @@ def _at(value: Any, path: str) -> Iterator[Any]:
                 yield from _at(inner, path[len(name) + 1 :])
 
 
-def _documents(value: Any, column: str) -> Iterator[str]:
+def _documents(value: Any, column: str, reading: Reading) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif is_turns(value) or (isinstance(value, dict) and shape_of(value)):
-        yield conversation(value)
+        document = conversation(value, reading.unused)
+        for message in messages_of(document):
+            keys = message.keys() - {
+                "role",
+                "content",
+                "weight" if message.get("weight") == 0 else "",
+            }
+            reading.messages.update([message["role"], *(f"{message['role']}\0{k}" for k in keys)])
+        yield document
     elif isinstance(value, list):
         for item in value:
-            yield from _documents(item, column)
+            yield from _documents(item, column, reading)
     elif value is not None and column:
         inner = next(_leaves(value, column), None)
         advice = f"such as {inner[0]!r}" if inner else "that is"
@@ -105,11 +124,17 @@ def _documents(value: Any, column: str) -> Iterator[str]:
         )
 
 
+def _with_messages_decoded(row: Row) -> Row:
+    found = {name: decoded(value) for name, value in row.items() if isinstance(value, str | list)}
+    return row | {name: value for name, value in found.items() if is_turns(value)}
+
+
 def column_texts(
     rows: Iterable[Row], field: str | None, reading: Reading | None = None
 ) -> Iterator[str]:
     """The documents of each row, "" where it is empty or null."""
     rows, reading = iter(rows), reading or Reading()
+    rows = rows if reading.old else map(_with_messages_decoded, rows)
     head = list(islice(rows, 2))
     if not any(same_name(name, field or "text") for row in head for name in row):
         head += islice(rows, 998)
@@ -121,18 +146,24 @@ def column_texts(
             shape = "/".join(next(filter(None, map(shape_of, head)), ()))
             reading.chose(f"column {column!r}" if column else f"the conversations ({shape})")
         for number, row in enumerate(chain(head, rows), 1):  # noqa: B007
-            if isinstance(text := row.get(column) if column else None, str):
+            # Unless a column was asked for, a row without its text may be a conversation.
+            text, talks = row.get(column), not (field or reading.old) and bool(shape_of(row))
+            if column and isinstance(text, str) and (text or not talks):
+                if talks:
+                    reading.unused[f"a conversation beside the column {column!r}"] += 1
                 yield text
                 continue
             try:
-                values = _at(row, column) if column else [row]
-                texts = [text for value in values for text in _documents(value, column)]
+                values = list(_at(row, column)) if column else [row]
+                values = [row] if talks and not any(values) else values
+                if not column and not talks and isinstance(row.get("text"), str):
+                    values = [row["text"]]
+                elif not column and not talks and any(row.values()) and not reading.old:
+                    reading.unused["a row that is no conversation"] += 1
+                    continue
+                texts = [text for value in values for text in _documents(value, column, reading)]
             except UserError as error:
                 raise UserError(f"row {number} {error}") from error
-            for text in texts or [""]:
-                if isinstance(text, Conversation) and not text:
-                    reading.unanswered += 1
-                else:
-                    yield text
+            yield from (t for t in texts or [""] if t or not isinstance(t, Conversation))
     except RecursionError as error:
         raise UserError(f"row {number} is nested too deep") from error

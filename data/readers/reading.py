@@ -1,7 +1,7 @@
 """One pass over the sources: how to read them, and what to tell the user afterwards."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,9 @@ class Reading:
     shapes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
     replaced: int = 0
-    unanswered: int = 0
+    unused: Counter[str] = field(default_factory=Counter)  # what conversations' rows also held
+    # How many messages have each role, as "role", and each further key, as "role\\0key".
+    messages: Counter[str] = field(default_factory=Counter)
     markers: int = 0
 
     def chose(self, shape: str) -> None:
@@ -35,16 +37,21 @@ class Reading:
         notes = [f"left out {few(names)}: {reason}" for reason, names in self.left_out.items()]
         if self.replaced:
             notes.append(f"replaced {count(self.replaced, 'lone surrogate')} by U+FFFD")
-        if self.unanswered:
-            notes.append(f"skipped {count(self.unanswered, 'conversation')} with no answer")
+        notes += describe_unused(self.unused)
+        self.unused.clear()
         if self.markers > 2 + size // 100_000:
             notes.append(
                 f"the text holds {MARKER} {self.markers:,} times; to start a document at each, "
                 f'add --split-on "{MARKER}"'
             )
         self.left_out.clear()
-        self.replaced = self.unanswered = self.markers = 0
+        self.replaced = self.markers = 0
         return notes
+
+
+def describe_unused(unused: dict[str, int]) -> list[str]:
+    counted = [f"{what} ({count(times, 'time')})" for what, times in unused.items()]
+    return [f"not trained on: {few(counted, 30)}"] if unused else []
 
 
 def few(names: Sequence[str], shown: int = 5) -> str:

@@ -14,6 +14,7 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from data.chat.conversations import Number
 from data.files import replacing
 from data.messages import UserError, digest
 from data.readers import download
@@ -71,7 +72,7 @@ def csv_rows(file: TextIO, separators: str, field: str | None, headed: bool = Fa
 
 def json_rows(file: TextIO, flatten: bool = False) -> Rows:
     """The values of JSON Lines or of a JSON array, read one at a time."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    decoder = json.JSONDecoder(parse_int=Number, parse_float=Number)
     next_value = re.compile(r"[^\s,\[\]\ufeff]|\Z" if flatten else r"[^\s,\ufeff]|\Z")
     text, at, number, brackets = "", 0, 1, ""
     array = 'is an array; make each row an object, such as {"text": ...} or {"messages": [...]}'
@@ -104,6 +105,25 @@ def json_rows(file: TextIO, flatten: bool = False) -> Rows:
         yield value if isinstance(value, dict) else {} if value is None else {"text": value}
 
 
+def _rows_of(batch: Any) -> list[Row]:
+    """`datasets` stores objects whose keys differ as JSON text, of the Arrow type arrow.json."""
+
+    def decode(value: Any, kind: Any) -> Any:
+        if value is None or "arrow.json" not in str(kind):
+            return value
+        if getattr(kind, "extension_name", ""):
+            return json.loads(value)
+        if isinstance(value, dict):
+            return {name: decode(inner, kind.field(name).type) for name, inner in value.items()}
+        return [decode(inner, kind.value_type) for inner in value]
+
+    rows = batch.to_pylist()
+    for column in (column for column in batch.schema if "arrow.json" in str(column.type)):
+        for row in rows:
+            row[column.name] = decode(row[column.name], column.type)
+    return rows
+
+
 def arrow_rows(file: IO[bytes], kind: str) -> Rows:
     import pyarrow
     import pyarrow.parquet
@@ -115,7 +135,7 @@ def arrow_rows(file: IO[bytes], kind: str) -> Rows:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             batches = table.iter_batches(256, use_threads=False)
         for batch in batches:
-            yield from batch.to_pylist()
+            yield from _rows_of(batch)
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read it as a table: {error}") from error
 
@@ -130,7 +150,7 @@ def dataset_rows(path: str, kept: Path | None = None, **options: Any) -> Rows:
         last = int(sliced[3]) if sliced[3] else None
     batches = _batches(path, options, kept)
     try:
-        yield from islice((row for batch in batches for row in batch.to_pylist()), first, last)
+        yield from islice((row for batch in batches for row in _rows_of(batch)), first, last)
     finally:
         batches.close()
         gc.collect()  # else a Parquet stream that is left early can abort Python at exit

@@ -322,6 +322,15 @@ def read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
+def _with_pad_token(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The tokenizer's files. transformers needs a pad token for a batch of texts."""
+    stored = json.loads(tokenizer.files.get("tokenizer_config.json", "{}"))
+    if stored.get("pad_token") or not stored.get("eos_token"):
+        return tokenizer.files
+    padded = json.dumps(stored | {"pad_token": stored["eos_token"]}, indent=2)
+    return tokenizer.files | {"tokenizer_config.json": padded.encode()}
+
+
 def snapshot(
     folder: Path,
     model: Llama,
@@ -350,7 +359,7 @@ def snapshot(
         if new:
             target.mkdir(exist_ok=True)
             write_whole(target / "config.json", json.dumps(config, indent=2) + "\n")
-            for name, content in tokenizer.files.items():
+            for name, content in _with_pad_token(tokenizer).items():
                 write_whole(target / name, content)
             if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
                 write_whole(target / CODE, source)

@@ -10,7 +10,8 @@ from configs.settings import ADDED, Settings
 from data.corpus import Corpus
 from data.files import write_whole
 from data.layout import RECORD
-from data.messages import UserError, count, hide_secrets
+from data.messages import UserError, count, hide_secrets, note
+from legacy.conversations import CORRECTED
 from model import ModelConfig
 from runtime.store.checkpoint import read_json
 
@@ -31,6 +32,7 @@ def make_record(config: ModelConfig, corpus: Corpus) -> Record:
         "vocab_size": config.vocab_size,
         "tokenizer": corpus.tokenizer.digest,
         "train_tokens": corpus.train.count,
+        "epoch_tokens": corpus.train.epoch(config.context),
         "texts": texts_of(corpus),
         "added_settings": {name: getattr(config, name) for name in ADDED},
     }
@@ -73,6 +75,9 @@ def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:
         size, documents = count(text["size"], "byte"), count(text["documents"], "document")
         return f"{size} in {documents} (hash {text['digest'][:8]})"
 
+    if corpus.chats and record.get("reader") == 2:  # Its digests may be of the misread text.
+        note(CORRECTED)
+        return
     for name, now in texts_of(corpus).items():
         if now != record["texts"][name]:
             names = settings.val_data if name == "held-out" and settings.val_data else settings.data

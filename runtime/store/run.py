@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from configs.settings import ADDED, Settings
+from data.chat.template import template_of
 from data.corpus import Corpus, prepare
 from data.files import write_whole
 from data.layout import BEST, CONFIG, LAST
@@ -25,7 +26,12 @@ from runtime.store import code
 from runtime.store.checkpoint import WEIGHTS, Checkpoint, state_file, weights_digest
 from runtime.store.folders import claim
 from runtime.store.logs import read_log
-from runtime.store.options import check_shape, fixed_settings, pretrained_tokenizer
+from runtime.store.options import (
+    check_shape,
+    fixed_settings,
+    pretrained_tokenizer,
+    read_run_settings,
+)
 from runtime.store.record import (
     check_same_text,
     has_old_reader,
@@ -143,7 +149,11 @@ class Run(OldRun):
     def check_text(self, corpus: Corpus) -> None:
         _check_enough_text(corpus, self.settings.context)
         if self._earlier:
-            check_same_text(self._earlier, corpus, self.settings)
+            # Conversations from another source are other text, not an old run's text read anew.
+            renamed = self.settings.data != read_run_settings(self.folder).data
+            was_plain = self.start and not template_of(self.start.tokenizer)
+            record = self._earlier | ({"reader": 3} if renamed and was_plain else {})
+            check_same_text(record, corpus, self.settings)
 
     def begin(
         self, optimizer: Optimizer, model: Llama | None = None, corpus: Corpus | None = None
@@ -162,7 +172,7 @@ class Run(OldRun):
             )
             self.record = make_record(self.config, self.corpus) | {
                 "parameters": sum(p.numel() for p in self.model.parameters()),
-                "reader": 1 if self.old_reader else 2,
+                "reader": 1 if self.old_reader else 3 if self.corpus.chats else 2,
                 "saved": bool(self.step),
                 "settings": fixed_settings(settings),
                 "code": self._code_versions(),

@@ -9,6 +9,7 @@ from typing import Any
 from configs.settings import Settings, parse_size
 from data.corpus import prepare
 from data.messages import note
+from data.packing import Packed
 from data.preview import preview
 from data.readers.download import Dropped
 from data.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
 CHOSEN |= {"momentum", "embed_init", "eval_every", "save_every"}
 OVERHEAD = 7  # seconds for the imports before a run, and for its plot and sample
+MAX_CHOSEN_CONTEXT = 4096
 GPU_TOKENS = 32_768  # A GPU needs about this many at a time to reach its speed.
 
 
@@ -85,7 +87,11 @@ class Planner:
             if not settings.prepare_only:
                 hardware.check_training_fits(settings, settings.model_config(), 1)
             corpus = prepare(settings, self.tokenizer)
-        self.text_tokens, self.held_out = corpus.train.count, max(1, corpus.val.count)
+        if isinstance(corpus.train, Packed):  # An answer needs its question in view.
+            needed = min(32 * math.ceil(corpus.train.context_needed() / 32), MAX_CHOSEN_CONTEXT)
+            self.set(context=max(settings.context, needed))
+        self.text_tokens = corpus.train.epoch(self.settings.context)
+        self.held_out = max(1, corpus.val.count)
         self.vocab_size = None if self.tokenizer else corpus.tokenizer.size
 
     @property
