@@ -7,9 +7,9 @@ covers, and their bytes.
 import random
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -37,48 +37,43 @@ def _documents(stretches: Iterator[list[str]]) -> Iterator[Iterator[str]]:
     return ((part for _, part in parts) for _, parts in groupby(numbered(), lambda pair: pair[0]))
 
 
+def _encoded(
+    stretches: Iterator[list[str]], tokenizer: Tokenizer
+) -> Iterator[tuple[list[int], int]]:
+    """Runs of flagged ids, each with the bytes of it that the loss covers."""
+    chat = Chat(tokenizer)
+    # A conversation is taken whole. A plain document stays a stream, since it may be huge.
+    documents = ((next(parts), parts) for parts in _documents(stretches))
+    for talks, group in groupby(documents, lambda document: document[0].startswith("\0")):
+        if talks:
+            conversations = (messages_of(first + "".join(rest)) for first, rest in group)
+            while batch := list(islice(conversations, 256)):  # Many at a time use every core.
+                for ids, scored, size in chat.encode_all(batch):
+                    ids = [i if s else i | UNSCORED for i, s in zip(ids, scored, strict=True)]
+                    yield [ids[0] | STARTS | UNSCORED, *ids[1:]], size
+            continue
+        for first, rest in group:
+            yield [tokenizer.bos | STARTS | UNSCORED], 0
+            for part in chain([first], rest):
+                yield list(tokenizer.encode_passages([part])[0]), len(part.encode())
+            yield [tokenizer.eos], 0
+
+
 def tokenize(source: Path, tokenizer: Tokenizer, target: Path) -> None:
     """The loss covers a conversation's answers, and all of any plain document among them."""
-    chat, scored_tokens, scored_bytes = Chat(tokenizer), 0, 0
-    waiting: list[str] = []  # Conversations are tokenized many at a time, on every core.
+    scored_tokens = scored_bytes = 0
     with (
         target.open("wb") as file,
         closing(text.passages(source)) as stretches,
-        progress("tokenizing", source.stat().st_size, "B", unit_scale=True) as bar,
+        progress("tokenizing", None, "token", unit_scale=True) as bar,
     ):
-
-        def write(
-            ids: Sequence[int], scored: Sequence[bool] | bool, size: int, starts: bool
-        ) -> None:
-            nonlocal scored_tokens, scored_bytes
-            flagged = (np.array(ids, "<u4") | np.where(scored, 0, UNSCORED)).astype("<u4")
-            if starts:
-                flagged[0] |= STARTS | UNSCORED
-            file.write(flagged.tobytes())
-            scored_tokens += int((flagged < UNSCORED).sum())
-            scored_bytes += size
-
-        def write_waiting() -> None:
-            for encoded in chat.encode_all(map(messages_of, waiting)):
-                write(*encoded, starts=True)
-            bar.update(sum(map(len, waiting)))
-            waiting.clear()
-
-        for parts in _documents(stretches):
-            first = next(parts)
-            if first.startswith("\0"):
-                waiting.append(first + "".join(parts))
-                if len(waiting) == 256 or len(waiting[-1]) > 2**16:
-                    write_waiting()
-                continue
-            if waiting:
-                write_waiting()
-            write([tokenizer.bos], False, 0, starts=True)
-            for part in chain([first], parts):
-                write(tokenizer.encode_passages([part])[0], True, len(part.encode()), starts=False)
-                bar.update(len(part))
-            write([tokenizer.eos], True, 0, starts=False)
-        write_waiting()
+        runs = _encoded(stretches, tokenizer)
+        while batch := list(islice(runs, 256)):
+            ids = np.fromiter(chain.from_iterable(ids for ids, _ in batch), "<u4")
+            file.write(ids.tobytes())
+            scored_tokens += int((ids < UNSCORED).sum())
+            scored_bytes += sum(size for _, size in batch)
+            bar.update(len(ids))
         file.write(COUNTS.pack(scored_tokens, scored_bytes))
 
 

@@ -111,9 +111,11 @@ def _compile(source: str) -> Any:
     # transformers' own tag marks the answers, which `Chat.segments` finds without it.
     source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
     try:
-        return sandbox.from_string(re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source))
+        template = sandbox.from_string(re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source))
     except TemplateError as error:
         raise UserError(f"the model's chat template is damaged: {error}") from error
+    template.globals = dict(template.globals)  # Each rendering copies it, and a ChainMap is slow.
+    return template
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
