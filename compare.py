@@ -259,11 +259,13 @@ def _compare(
         if against:
             notes.insert(0, job.ask_first(partial(against.time, cell, places, comparison)))
             times.append(f"{cell_name(cell.choice)}: {notes[0]}")
+            notes += against.notes
         text = job.ask_first(partial(write_report, comparison, notes, cell.folder, commands))
         done.append(Cell(cell.choice.values, cell.choice.labels, cell.folder.name, comparison))
         if flags.across:
             note("\n".join([*notes, f"{short(cell.folder)} is done"]))
     if flags.across:
+        times += against.notes if against else []
         text = job.ask_first(lambda: across_report.write_report(Across(done), out, commands, times))
     job.ask_first(lambda: _show(text, out))
 

@@ -50,10 +50,10 @@ def ffn_width(
     width of 8D/3 the three hold the same 8D².
     """
     if multiple_of is None:
-        # Round sizes multiply faster. One of at most dim / 32 keeps the variants within 1%.
+        # Round widths multiply faster. Rounding by at most dim / 32 keeps the FFNs within 1%.
         multiple_of = 2 ** max(0, dim.bit_length() - 6)
     width = int(multiplier * (8 * dim // 3 if gated else 4 * dim))
-    return -(-width // multiple_of) * multiple_of
+    return -(-width // multiple_of) * multiple_of  # rounded up
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class Attention(nn.Module):
         qk = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype))  # values carry no position
         q, k = qk.split([self.heads, self.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, its heads, T, H)
-        if past is not None:  # this layer's cache, (2, B, kv_heads, S, H), with room at its end
+        if past is not None:  # The cache, (2, B, kv_heads, S, H). Its last T places are ours.
             past[0, :, :, -T:], past[1, :, :, -T:] = k, v
             k, v = past
         y = attend(q, k, v).transpose(1, 2).reshape(B, T, D)  # the heads side by side again
@@ -293,11 +293,13 @@ class Llama(nn.Module):
         cos, sin = self.rope[:, start:end]  # (T, 1, H) each
         x = F.embedding(tokens, self.embed_tokens.weight)  # each token's row: (B, T, D)
         for i, layer in enumerate(self.layers):
+            # A layer gets its cache up to the new positions, which it is to fill.
             x = layer(x, cos, sin, cache.layers[i][:, :, :, :end] if cache else None)
         if cache:
             cache.length = end
         x = self.norm(x[:, -1:] if last_only else x)
-        # A fast path for the lines below. train.py passes it only while this method is unedited.
+        # In eager training on a CPU, train.py passes a faster function for the lines below. It
+        # stops doing so once you edit this method, which runtime/fast/edits.py detects.
         if fused_loss and targets is not None:
             return fused_loss(x, self.head.weight, targets)
         logits = self.head(x)

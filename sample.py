@@ -45,6 +45,7 @@ def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> T
     # Lay the probabilities end to end, and take the token under a random point. This is
     # torch.multinomial, but with one random number for each row and not one for each token.
     ends = probabilities.cumsum(-1)
+    # The point is above zero, so it never falls on a first token that has no probability.
     point = (1 - torch.rand(len(ends), 1, generator=generator)) * ends[:, -1:]
     choice = torch.searchsorted(ends, point).clamp_(max=ends.shape[-1] - 1)
     return choice if ids is None else ids.gather(-1, choice)
@@ -57,7 +58,8 @@ def generate_tokens(
     """Extend the prompts (B, T), and yield each step's B new tokens."""
     device, context = probes.device_of(model), model.config.context
     capacity = min(context, tokens.shape[1] + how.max_new_tokens)
-    # Each of these two is tried on the model first, and left out if it changes the logits.
+    # The fast decoder does what model(newest, cache=cache) does in fewer torch calls, but only for
+    # the unedited model. An edited one is tried first, in case even the cache changes its logits.
     use_fast_decoder = how.fast and probes.suits_fast_decoder(model)
     use_cache = use_fast_decoder or probes.suits_cache(model, capacity)
 
@@ -101,8 +103,10 @@ def continue_prompts(
 ) -> Iterator[tuple[int, str]]:
     """Generate until each sample has met a stop string, an end token or `max_new_tokens`."""
     texts = [Continuation(tokenizer, start, how) for start in starts]
-    for length in dict.fromkeys(len(start.ids) for start in starts):  # Equal lengths are one batch.
+    # Healing may give the prompts different lengths, and each length is one batch.
+    for length in sorted({len(start.ids) for start in starts}):
         batch = [n for n, start in enumerate(starts) if len(start.ids) == length]
+        # A healed prompt's last token goes beyond what was typed, so it is the first new one.
         yield from ((n, texts[n].add(starts[n].ids[-1])) for n in batch if starts[n].healed)
         steps = generate_tokens(model, torch.tensor([starts[n].ids for n in batch]), how, generator)
         while not all(texts[n].ended for n in batch):

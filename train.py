@@ -21,9 +21,10 @@ from configs.settings import Settings
 from data.corpus import prepare
 from data.messages import UserError, note, printable, progress
 from data.packing import Packed
+from legacy.run import OldTrainer
 from model import Llama
 from runtime import hardware
-from runtime.causality import check_causal
+from runtime.causality import check_attention, check_causal
 from runtime.command import command, command_line, short
 from runtime.fast.attention import attention_kernel
 from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
@@ -31,13 +32,15 @@ from runtime.fast.threads import sharing_cores
 from runtime.generation import Sampling
 from runtime.job import Job
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.code import STOCK
 from runtime.store.options import pretrained_tokenizer, read_options
 from runtime.store.run import Run, prepare_start
 from runtime.training import evaluation
 from runtime.training.embedding import start_from_text
 from runtime.training.optimizer import Optimizer, schedule
 
-OnStep = Callable[[int, dict[str, float]], object]  # It is told each step, and anything logged.
+# A function that is called after each step, with its number and any figures that were logged.
+OnStep = Callable[[int, dict[str, float]], object]
 
 
 def train(
@@ -49,7 +52,7 @@ def train(
     """Train with settings from `read_options` or `resolve`. `on_step` replaces the display."""
     hardware.tune_process(settings.device)
     job = Job(settings.device, settings.precision)  # This process, and any others of its launch.
-    with ExitStack() as stack:
+    with ExitStack() as stack:  # It unlocks the folder and closes the logs, however the run ends.
         # The run's folder. `run.start` is the checkpoint to resume or fine-tune, if there is one.
         run = Run(settings, resume, job, stack)
 
@@ -59,45 +62,52 @@ def train(
             corpus = prepare(settings, tokenizer, old_reader=run.old_reader)
             run.check_text(corpus)
 
-        # 2. The model.
+        # 2. The model: that checkpoint's or, if there is none to restore, a new one.
         model = run.restore(model_class)
         if model is None:
             config = replace(settings.model_config(), vocab_size=corpus.tokenizer.size)
             torch.manual_seed(settings.seed % 2**64)
             model = model_class(config, settings.seed)
-            if settings.embed_init:  # Tokens that have like neighbours start with like embeddings.
+            if settings.embed_init:  # Start the embedding from co-occurrence counts of the text.
                 start_from_text(model, corpus.train, settings.embed_init, settings.seed)
         model.to(job.device)
         if not (run.step or settings.allow_future):  # An edit may let it see its own targets.
             check_causal(model, settings.context)
+            check_attention(settings)
 
         # 3. The optimizer: Muon for the blocks' matrices, and AdamW for the rest.
         optimizer = Optimizer(model, settings)
-        run.begin(optimizer, model, corpus)  # A resumed run gets its optimizer's state back.
+        # The run keeps these three, to save them. On a resume, the optimizer gets its state back.
+        run.begin(optimizer, model, corpus)
 
-        # 4. The loop. Ctrl-C waits for the end of the step, and saves.
-        with explained(run, quietly=bool(on_step)):
+        # 4. The loop.
+        with explained(run, quietly=bool(on_step)):  # If it ends early, this says how to go on.
             trainer = Trainer(run)
+            # Ctrl-C waits for the step's end. CPU threads sleep when other programs need a core.
             with job.deferring_signals(), sharing_cores(settings.device, settings.fast):
                 trainer.fit(on_step or display(trainer, stack))
     return run
 
 
-class Trainer:
+class Trainer(OldTrainer):
+    """`run.model` is the network, `model` is that wrapped by accelerate, and `forward` calls it."""
+
     def __init__(self, run: Run):
         self.run, self.optimizer, self.job = run, run.optimizer, run.job
         self.settings, self.accelerator = run.settings, run.job.accelerator
         settings = run.settings
 
-        # Two fast paths, which give the same numbers sooner. --no-fast turns both off.
-        self.attention = attention_kernel(
+        # Unless --no-fast, two fast paths give the same numbers sooner: a context where attention
+        # takes a quicker kernel, and the output layer and the loss computed in one.
+        self.fast_attention = attention_kernel(
             settings.device, settings.precision == "bf16", settings.fast
         )
         fuse_loss = settings.fast and can_fuse_loss(run.model)
 
+        # An edited model may leave a parameter out of a step, which DDP must be told to expect.
+        self.job.expect_unused_parameters(run.record["code"] != STOCK)
         # accelerate wraps the model for mixed precision and, with several processes, in DDP. It
         # wraps the optimizer for fp16's loss scaling.
-        self.job.expect_unused_parameters(run.record["code"] != "stock")
         self.model = self.accelerator.prepare_model(run.model)
         self.scaled_optimizer = self.accelerator.prepare_optimizer(
             self.optimizer, device_placement=False
@@ -128,13 +138,13 @@ class Trainer:
     def step(self, step: int, lr: float) -> tuple[Tensor, Tensor]:
         """Update the weights. The loss and gradient norm stay on the device, so nothing waits."""
         total = torch.zeros((), device=self.job.device)
-        for inputs, targets, share, is_last in self.micro_batches(step):
+        for inputs, targets, weight, is_last in self.micro_batches(step):
             # The gradients add up. Only the last backward pass averages them over the processes.
             with nullcontext() if is_last else self.accelerator.no_sync(self.model):
-                with self.attention:
+                with self.fast_attention:
                     loss = self.forward(inputs, targets)
-                self.accelerator.backward(loss * share)
-            total += loss.detach() * share
+                self.accelerator.backward(loss * weight)
+            total += loss.detach() * weight
         max_norm = self.settings.clip or math.inf
         grad_norm = self.accelerator.clip_grad_norm_(self.model.parameters(), max_norm)
         self.optimizer.set_lr(lr)
@@ -144,6 +154,8 @@ class Trainer:
 
     def micro_batches(self, step: int) -> Iterator[tuple[Tensor, Tensor, float, bool]]:
         """This process's part of a step's batch, in pieces that fit its memory.
+
+        Each comes with its weight in the step's loss, and with whether it is the last.
 
         The seed fixes an endless list of windows of the text, and each step takes the next
         `batch_size` of them. So the batch is the same after a resume, and on any hardware.
@@ -159,10 +171,10 @@ class Trainer:
             rows = range(first, first + size)
             # Both are (size, context), and the targets are the inputs moved on by one token.
             inputs, targets = job.to_device(text.examples(seed, rows, context))
-            share = text.count_targets(seed, rows, context) / targets_per_process
+            weight = text.count_targets(seed, rows, context) / targets_per_process
             # Dropout follows from the seed too, which leaves no random state to save.
             torch.manual_seed(random.Random(f"dropout {seed} {first}").getrandbits(32))
-            yield inputs, targets, share, rows.stop == ours.stop
+            yield inputs, targets, weight, rows.stop == ours.stop
 
     def after_step(
         self, step: int, lr: float, loss: Tensor, norm: Tensor, metrics: Metrics, stopping: bool
@@ -186,7 +198,7 @@ class Trainer:
         if logging and run.writes:
             figures |= {"train_loss": train_loss, "lr": lr, "grad_norm": norm, **scores}
             line = metrics.log(step, **{name: float(value) for name, value in figures.items()})
-        with metrics.paused():  # Unless we wait, a large model is written during the next steps.
+        with metrics.paused():  # With wait=False, a large model is saved in the background.
             if evaluating:  # best/ is for sampling.
                 run.save_if_best(step, scores, wait=final)
             if settings.keep_every and step % settings.keep_every == 0:

@@ -98,6 +98,7 @@ class Trend:
             change += "" if self.changes[place].real else ", which the correction does not confirm"
         found = ", ".join(label for label, gap in zip(labels, self.gaps, strict=True) if gap.real)
         verb = {
+            "grows": "grows away from zero",
             "holds": "holds: it is found at every value, with no detectable change",
             "unsettled": f"is unsettled: it is found only at {found}, with no detectable change",
             "no detectable difference": "shows no detectable difference and no detectable trend",

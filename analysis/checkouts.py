@@ -9,14 +9,13 @@ import statistics
 import subprocess
 import sys
 import time
-import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from analysis.variants import Values
 from configs.flags import as_flags
 from data.messages import UserError
 from runtime.command import ROOT
@@ -24,7 +23,6 @@ from runtime.fast.edits import digest
 from runtime.job import Job
 from runtime.store import code
 
-Values = dict[str, Any]
 _LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+|ACCELERATE_\w+")
 TIMED_TURNS, STEPS_A_TURN = 9, 4
 
@@ -47,6 +45,10 @@ def find_checkout(name: str, stack: ExitStack) -> Path:
     return folder
 
 
+def _without_comments(toml: str) -> list[str]:
+    return re.sub(r"(?m)(^|\s)#.*", "", toml).split()
+
+
 def changes_from(other: Path) -> dict[str, str]:
     """The diff of each file of training whose code differs there, comments aside."""
     diffs = {}
@@ -57,7 +59,7 @@ def changes_from(other: Path) -> dict[str, str]:
     )
     for name in sorted(theirs.keys() | ours.keys()):
         before, now = theirs.get(name, ""), ours.get(name, "")
-        meaning = tomllib.loads if name.endswith(".toml") else digest
+        meaning = _without_comments if name.endswith(".toml") else digest
         if meaning(before) != meaning(now):
             sides = before.splitlines(), now.splitlines(), f"a/{name}", f"b/{name}"
             diffs[name] = "\n".join(difflib.unified_diff(*sides, lineterm=""))
@@ -141,8 +143,8 @@ def time_in_turns(runs: list[tuple[Worker, Values]]) -> str:
     if min(len(before), len(after)) < TIMED_TURNS:
         return "The time of a step is unknown, since a run diverged while it was timed."
     low, middle, high = statistics.quantiles(a / b for a, b in zip(after, before, strict=True))
+    milliseconds = 1000 * statistics.median(before)
     return (
-        f"Timed in turns, a step takes {1000 * statistics.median(after):,.1f} ms here and "
-        f"{1000 * statistics.median(before):,.1f} ms in {runs[0][0].name}: {middle:.2f} times as "
-        f"long (quartiles {low:.2f} to {high:.2f})."
+        f"Timed in turns, a step takes {middle:.2f} times as long as in {runs[0][0].name} "
+        f"(quartiles {low:.2f} to {high:.2f}), where it takes {milliseconds:,.1f} ms."
     )

@@ -192,6 +192,10 @@ class Comparison:
             other.append(
                 f"an earlier release trained {old} of the runs, and recorded no code but model.py"
             )
+        if any(v.differences and not any(v.differences) for v in self.others):
+            other.append(
+                "a variant has exactly the baseline's losses, so its change took no effect"
+            )
         if any(run.settings.get("allow_future") for run in self.runs):
             other.append("with --allow-future, a lower loss may come from seeing the targets")
         return unfairness(sizes, epochs) + other

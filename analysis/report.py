@@ -28,7 +28,7 @@ class Commands(NamedTuple):
 
 def correction(within: Within | None, tests: str) -> str:
     if within:
-        return f"Intervals and verdicts are corrected for all {tests}, and for every look at them."
+        return f"The table's intervals and the verdicts are corrected for all {tests} and looks."
     return (
         f"Each interval stands alone; the verdicts are corrected for the number of {tests}.\n"
         "They do not allow for raising --seeds after a look. --within MARGIN does."

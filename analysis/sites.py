@@ -1,14 +1,15 @@
 """Where each variant of a comparison trains: in which folder, process and checkout."""
 
+import os
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from analysis.checkouts import Values, Worker, changes_from, find_checkout, time_in_turns
+from analysis.checkouts import Worker, changes_from, find_checkout, time_in_turns
 from analysis.comparison import Comparison
 from analysis.planning import PlannedCell, folder_names, short_digest
-from analysis.variants import WORKING_TREE, Flags
+from analysis.variants import WORKING_TREE, Flags, Values
 from configs.settings import NEUTRAL, TEXT, Settings, flag
 from data.layout import cache_folder
 from data.messages import UserError, note
@@ -20,6 +21,7 @@ from runtime.store.checkpoint import weights_digest
 # The baseline takes these from the working tree, so that both train on the same batches.
 SHARED = TEXT | {"tokenizer", "vocab_size", "context", "batch_size", "steps", "seed"}
 SHARED |= {"device", "precision"}
+SCORING = {"runtime/training/evaluation.py", "data/batches.py", "data/packing.py"}
 
 
 class Site(NamedTuple):
@@ -60,20 +62,35 @@ class Against:
             )
         self.digest, self.diff = code.training_digest(root), "\n".join(changes.values())
 
-        def start(name: str, root: Path) -> Worker:
-            # The cache knows nothing of the code that filled it, so an edit to that needs its own.
-            apart = any(file.startswith("data/") for file in changes)
-            cache = cache_folder() / (code.training_digest(root, "data/") if apart else "")
-            return stack.enter_context(closing(Worker(name, root, job, cache)))
+        self.notes = []
+        if scoring := SCORING & changes.keys():
+            self.notes.append(
+                f"Warning: each side scores itself, and {', '.join(sorted(scoring))} has changed. "
+                "The verdict holds only if both still score the same thing."
+            )
+        if any(file.startswith("configs/") for file in changes):
+            self.notes.append(
+                "Both sides take the text, vocabulary, context, batch size and steps from the "
+                "working tree, and a file that --config names by its path, whatever the diff says."
+            )
 
-        self.theirs, self.ours = start(name, root), start(WORKING_TREE, ROOT)
+        # The cache knows nothing of the code that filled it, so an edit to that needs its own.
+        caches = [cache_folder()] * 2
+        if any(file.startswith("data/") for file in changes):
+            caches = [cache_folder() / code.training_digest(r, "data/") for r in (root, ROOT)]
+            stack.callback(os.environ.update, NANOGLU_CACHE=str(cache_folder()))
+            os.environ["NANOGLU_CACHE"] = str(caches[1])  # This process prepares the text too.
+        self.theirs = stack.enter_context(closing(Worker(name, root, job, caches[0])))
+        self.ours = stack.enter_context(closing(Worker(WORKING_TREE, ROOT, job, caches[1])))
 
     def add_baseline(self, cell: PlannedCell, flags: Flags, out: Path) -> dict[str, Site]:
         """Its runs stand beside the comparison's folder, where that of the next edit finds them."""
         settings = cell.variants[WORKING_TREE]
         shared = SHARED | ({"ffn"} if flags.ffn else set())
         theirs = self.theirs.resolve(cell.given | {n: getattr(settings, n) for n in shared})
-        if unknown := [n for n, v in cell.given.items() if v and n not in {*theirs, "config"}]:
+        if unknown := [
+            n for n, v in cell.given.items() if v is not None and n not in {*theirs, "config"}
+        ]:
             note(f"{self.name} trains without {', '.join(map(flag, unknown))}, which it lacks")
         deciding = {name: value for name, value in theirs.items() if name not in NEUTRAL}
         inputs = cell.plan[f"the text of {WORKING_TREE}"], weights_digest(settings.init_from)

@@ -1,4 +1,4 @@
-"""Attributes of `Run` and `Metrics` that only programs for earlier releases need.
+"""Attributes of `Run`, `Trainer` and `Metrics` that only programs for earlier releases need.
 
 A `Run` used to prepare its text and build its model itself. Now `train` does, and hands them to
 `Run.begin`, which sets these attributes. A program that reads one before that gets it built here.
@@ -59,9 +59,9 @@ class OldRun:
     @cached_property
     def optimizer(self: Any) -> "Optimizer":
         """`Trainer(run)` used to make the optimizer and begin the run."""
-        from runtime.training.optimizer import Optimizer
+        import train
 
-        self.begin(optimizer := Optimizer(self.model.to(self.job.device), self.settings))
+        self.begin(optimizer := train.Optimizer(self.model.to(self.job.device), self.settings))
         return optimizer
 
     @property
@@ -71,6 +71,12 @@ class OldRun:
     @property
     def best_facts(self: Any) -> dict[str, Any]:
         return self.best_scores
+
+
+class OldTrainer:
+    @property
+    def shortcuts(self: Any) -> Any:
+        return self.fast_attention
 
 
 class OldMetrics:

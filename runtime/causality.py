@@ -2,14 +2,18 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from configs.settings import Settings
 from data.messages import UserError
 from model import Llama
 from runtime import probes
+from runtime.fast.attention import attention_kernel
 from runtime.fast.edits import is_unedited
+from runtime.hardware import DTYPES
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -52,3 +56,21 @@ def check_causal(model: Llama, context: int) -> None:
                         f"position {int(leaks[-1])} change with the tokens from position {cut} on "
                         "(counting from 0). Mend model.py, or train it anyway with --allow-future"
                     )
+
+
+def check_attention(settings: Settings) -> None:
+    """The same for attention alone, in the run's own precision and with its fast path."""
+    device, dtype = settings.device, DTYPES[settings.precision]
+    with probes.seeded(0), attention_kernel(device, settings.precision == "bf16", settings.fast):
+        length = min(settings.context, 200)  # Longer than 128, it is computed in bands.
+        q, k, v = (torch.randn(1, n, length, 16).to(device, dtype) for n in (2, 1, 1))
+        later = v + 100 * (torch.arange(length, device=device) >= length // 2)[:, None]
+        before, after = (
+            F.scaled_dot_product_attention(q, k, x, is_causal=True, enable_gqa=True)
+            for x in (v, later)
+        )
+    if ((after - before)[:, :, : length // 2].abs() > 0.1).any():
+        raise UserError(
+            f"attention in {settings.precision} sees the future: position {length // 2 - 1} takes "
+            "from the next. Mend runtime/fast/attention.py, or try --no-fast or --precision fp32"
+        )

@@ -35,7 +35,7 @@ def test_against_head_judges_an_edit_and_reuses_the_baseline_for_the_next(clone)
     firsts = [column(Path("first", v["runs"][2]), "train_loss")[0] for v in (head, edited)]
     assert firsts[0] == firsts[1]  # the same weights and batch
     assert f"+    {SCHEDULE} * 0.01" in out and "Only a comment" not in out
-    assert re.search(r"a step takes [\d.]+ ms here and [\d.]+ ms in HEAD", out)
+    assert re.search(r"a step takes [\d.]+ times as long as in HEAD", out)
     record = json.loads(Path("first", edited["runs"][0], "run.json").read_text())
     assert record["commit"] == clone.git("rev-parse", "HEAD").strip()
 
@@ -58,12 +58,26 @@ def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clon
 
 
 @pytest.mark.slow
-def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache(clone):
+def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache_nor_left_in_it(clone, cache):
     clone.commit()
-    clone.train("--steps 1")
     clone.edit(("max(vocab_size, ", "max(vocab_size - 50, "), file="data/tokenizer.py")
     clone.compare("--against HEAD --out out")
     assert results("out")["metric"] == "val_bpb"
+    clone.git("checkout", ".")
+    assert "vocabulary 400" in clone.train("--steps 1").err
+
+
+@pytest.mark.slow
+def test_an_edit_that_does_nothing_or_touches_the_scoring_gets_a_warning(clone):
+    clone.commit()
+    clone.edit(("batch_size = 64", "batch_size = 8"), file="configs/compare.toml")
+    clone.edit(
+        ("BATCH_TOKENS = 2048", "BATCH_TOKENS = 1024 * 2"), file="runtime/training/evaluation.py"
+    )
+    out = clone.compare("--against HEAD").out
+    assert all(
+        said in out for said in ("took no effect", "scores itself", "whatever the diff says")
+    )
 
 
 @pytest.mark.slow
@@ -78,19 +92,20 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
     def folders():
         return set(Path("runs").glob("compare-*"))
 
-    (clone.root / "mine.py").write_text("SCALE = 1.0\n")
+    (clone.root / "analysis/mine.py").write_text("SCALE = 1.0\n")
     clone.edit(
-        ("import torch\n", "import mine\nimport torch\n"), ("eps)  # x", "eps) * mine.SCALE  # x")
+        ("import torch\n", "from analysis import mine\nimport torch\n"),
+        ("eps)  # x", "eps) * mine.SCALE  # x"),
     )
     clone.compare("--ffn swiglu gelu")
     (first,) = folders()
-    (clone.root / "mine.py").write_text("SCALE = 1.0  # a comment\n")
+    (clone.root / "analysis/mine.py").write_text("SCALE = 1.0  # a comment\n")
     assert "Reused 2 of 2 runs" in clone.compare("--ffn swiglu gelu").out
-    (clone.root / "mine.py").write_text("SCALE = 2.0\n")
+    (clone.root / "analysis/mine.py").write_text("SCALE = 2.0\n")
     assert "Reused" not in clone.compare("--ffn swiglu gelu --seeds 2").out
     (second,) = folders() - {first}
     flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", second
-    clone.edit(("loss * share)", "loss.square() * share)"), file="train.py")
+    clone.edit(("loss * weight)", "loss.square() * weight)"), file="train.py")
     assert "the code was" in clone.refusal("compare", *flags)
     assert (
         "differ in: the code"

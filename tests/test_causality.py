@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import needs_stock
+from helpers import needs_stock, refusal, train
 from torch import nn
 
 from data.messages import UserError
@@ -72,6 +72,15 @@ def test_a_causal_model_passes_and_is_unchanged(module):
 def test_a_leak_is_named_by_its_position(module):
     with pytest.raises(UserError, match="position 0 change with the tokens from position 1 on"):
         check_causal(model_with(module), 32)
+
+
+@needs_stock
+def test_a_leak_in_a_fast_kernel_or_a_replaced_function_is_refused(text, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("runtime.fast.attention.attend_by_matmuls", lambda q, k, v: q + v.roll(-1, 2))
+        assert "attention in bf16 sees" in refusal(train, text, "a", "--precision bf16")
+    monkeypatch.setattr("model.Block.drop", lambda self, x: x + x.roll(-1, 1))
+    assert "the model sees the future" in refusal(train, text, "b")
 
 
 @needs_stock

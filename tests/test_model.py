@@ -7,7 +7,17 @@ import pytest
 import torch
 from helpers import ROOT, finish, greedy_tokens, needs_stock, random_model, random_tokens, start
 
-from model import FFNS, FeedForward, KVCache, Llama, ModelConfig, attend, ffn_width, rotate
+from model import (
+    FFNS,
+    FeedForward,
+    KVCache,
+    Llama,
+    ModelConfig,
+    attend,
+    ffn_width,
+    rope_table,
+    rotate,
+)
 from runtime import probes
 from runtime.fast.attention import QuickAttention, attention_kernel
 from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
@@ -203,3 +213,9 @@ def test_running_out_of_memory_is_not_taken_for_an_edit():
     model.norm.register_forward_hook(fail)
     with pytest.raises(torch.OutOfMemoryError):
         computes_llama(model, ACTIVATIONS["silu"])
+
+
+@needs_stock
+def test_a_model_with_a_replaced_function_is_not_taken_for_a_llama(monkeypatch):
+    monkeypatch.setattr("model.rope_table", lambda c: rope_table(replace(c, rope_theta=9.0)))
+    assert not computes_llama(random_model(), ACTIVATIONS["silu"])

@@ -6,7 +6,7 @@ rounding. So the code itself is compared with that of the release, by a digest.
 
 import ast
 import hashlib
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 from torch import nn
@@ -16,6 +16,7 @@ from model import Linear, Llama
 
 # It is read once, since the file may be edited while this process runs.
 SOURCE = Path(definition.__file__).read_text("utf-8-sig")
+_FILE = definition.ffn_width.__code__.co_filename
 # A release that changes model.py's code changes these too. .ci/run prints the new values.
 STOCK_DIGEST = "8216693144ed"
 STOCK_LOSS_DIGEST = "0a3f79b47940"
@@ -48,7 +49,20 @@ def digest(source: str, function: str = "") -> str:
 def _is_from_model_py(function: object) -> bool:
     """False for a subclass's method, and for a function that a program has put in its place."""
     code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename == definition.ffn_width.__code__.co_filename
+    return code is not None and code.co_filename == _FILE
+
+
+@cache
+def _functions() -> list[list[str]]:
+    """The path to each plain function and method in model.py, as in ["Block", "drop"]."""
+    body = ast.parse(SOURCE).body
+    scopes = [([], body), *(([c.name], c.body) for c in body if isinstance(c, ast.ClassDef))]
+    return [
+        [*scope, line.name]
+        for scope, lines in scopes
+        for line in lines
+        if isinstance(line, ast.FunctionDef) and not line.decorator_list
+    ]
 
 
 def _runs_as_written(module: nn.Module) -> bool:
@@ -57,7 +71,10 @@ def _runs_as_written(module: nn.Module) -> bool:
         for owner, prefix in ((module, ""), (nn.modules.module, "_global"))
         for kind in ("forward", "forward_pre", "backward", "backward_pre")
     ]
-    return not any(hooks) and (type(module) is nn.ModuleList or _is_from_model_py(module.forward))
+    replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
+    return not (any(hooks) or replaced) and (
+        type(module) is nn.ModuleList or _is_from_model_py(module.forward)
+    )
 
 
 def is_unedited(model: Llama) -> bool:
@@ -65,7 +82,7 @@ def is_unedited(model: Llama) -> bool:
     return (
         digest(SOURCE) == STOCK_DIGEST
         and type(model) is Llama
-        and all(map(_is_from_model_py, (definition.attend, definition.rotate)))
+        and all(_is_from_model_py(reduce(getattr, path, definition)) for path in _functions())
         and all(map(_runs_as_written, model.modules()))
     )
 

@@ -227,7 +227,11 @@ class Checkpoint:
                 f"{self.folder} is not the model that model.py and its config.json describe: "
                 f"{problems[0]}. Open it with the model.py that trained it, which its run keeps"
                 + (f", as in nanoglu.load(..., model={name})" if subclass else "")
-                + ("; or sample or score it anyway with --allow-edits" if edited else "")
+                + (
+                    ". Or give sample.py or eval.py --allow-edits, or train.py --init-from"
+                    if edited
+                    else ""
+                )
             )
         for problem in problems:
             afresh = ", which start afresh" if problem.startswith("it lacks") else ""

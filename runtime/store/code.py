@@ -19,7 +19,8 @@ from runtime.fast import edits
 
 STOCK = "stock"  # It is also the version of runs and comparisons that record none.
 UNRECORDED = "unrecorded"  # the code of steps that an earlier release trained
-REPORTING = {"analysis", "legacy", "sample"}  # train.py imports these, but they decide no numbers.
+# Training imports these, but they decide no numbers.
+REPORTING = "analysis.summary", "analysis.endings", "analysis.metrics", "sample", "legacy"
 
 
 def source_of(model_class: type[Llama]) -> str:
@@ -74,7 +75,9 @@ def training_sources(root: Path) -> dict[str, str]:
     waiting = [["train"]]
     while waiting:
         parts = waiting.pop()
-        stems = ("/".join(parts[:n]) for n in range(1, len(parts) + 1) if parts[0] not in REPORTING)
+        if {parts[0], ".".join(parts[:2])} & set(REPORTING):
+            continue
+        stems = ("/".join(parts[:n]) for n in range(1, len(parts) + 1))
         for name in {stem + end for stem in stems for end in (".py", "/__init__.py")} - seen:
             seen.add(name)
             if path := next((f / name for f in folders if (f / name).is_file()), None):
