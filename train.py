@@ -27,6 +27,7 @@ from runtime import hardware
 from runtime.causality import check_attention, check_causal
 from runtime.command import command, command_line, short
 from runtime.fast.attention import attention_kernel
+from runtime.fast.edits import has_stock_loss
 from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
 from runtime.fast.threads import sharing_cores
 from runtime.generation import Sampling
@@ -38,6 +39,8 @@ from runtime.store.run import Run, prepare_start
 from runtime.training import evaluation
 from runtime.training.embedding import start_from_text
 from runtime.training.optimizer import Optimizer, schedule
+from runtime.training.pacing import remaining_steps
+from runtime.training.sampled_softmax import SampledSoftmax
 
 # A function that is called after each step, with its number and any figures that were logged.
 OnStep = Callable[[int, dict[str, float]], object]
@@ -103,6 +106,7 @@ class Trainer(OldTrainer):
             settings.device, settings.precision == "bf16", settings.fast
         )
         fuse_loss = settings.fast and can_fuse_loss(run.model)
+        sample_loss = settings.negatives and has_stock_loss(run.model)
 
         # An edited model may leave a parameter out of a step, which DDP must be told to expect.
         self.job.expect_unused_parameters(run.record["code"] != STOCK)
@@ -118,14 +122,23 @@ class Trainer(OldTrainer):
         if settings.compile == "on":
             torch.compiler.reset()  # Earlier runs in this process must not use up its cache.
             self.forward = torch.compile(self.model, dynamic=False)
-        elif fuse_loss:
+        # With --negatives, the loss is estimated from a part of the vocabulary.
+        self.softmax = SampledSoftmax(
+            settings, run.corpus.train, run.config.vocab_size, self.job.device
+        )
+        if sample_loss:  # The part's size changes with each step, so it is not compiled.
+            self.forward = partial(
+                self.forward, fused_loss=torch.compiler.disable(self.softmax.loss)
+            )
+        elif fuse_loss and settings.compile != "on":
             self.forward = partial(self.model, fused_loss=fused_cross_entropy)
 
     def fit(self, on_step: OnStep) -> None:
-        settings, metrics = self.settings, Metrics(self.run)
-        assert settings.lr is not None
-        for step in range(self.run.step + 1, settings.steps + 1):
-            lr = settings.lr * schedule(step, settings)  # It warms up, stays level, and decays.
+        run, metrics = self.run, Metrics(self.run)
+        # These are the steps up to settings.steps, a number that only --minutes changes on the way.
+        for step in remaining_steps(run.step, self.settings, run.corpus, self.job, self.replan):
+            assert self.settings.lr is not None
+            lr = self.settings.lr * schedule(step, self.settings)  # Up, level, and then down.
             loss, grad_norm = self.step(step, lr)
             stopping = self.job.should_stop()  # after Ctrl-C
             on_step(step, self.after_step(step, lr, loss, grad_norm, metrics, stopping))
@@ -163,6 +176,8 @@ class Trainer(OldTrainer):
         settings, job, text = self.settings, self.job, self.run.corpus.train
         seed, context, size = settings.seed, settings.context, self.run.micro_batch
         batch = range((step - 1) * settings.batch_size, step * settings.batch_size)
+        if settings.negatives:
+            self.softmax.start_step(step, batch)
         each = len(batch) // job.size
         ours = batch[job.rank * each : (job.rank + 1) * each]
         # The loss is a mean over the batch's targets, and in a conversation only answers count.
@@ -224,6 +239,10 @@ class Trainer(OldTrainer):
                 run.model, run.corpus.val, settings.context, share, rows=rows, fast=settings.fast
             )
 
+    def replan(self, settings: Settings) -> None:
+        self.settings = settings
+        self.run.replan(settings)
+
     def check_finite(self, loss: float, step: int) -> None:
         if not math.isfinite(loss):
             self.run.mark_diverged(step)
@@ -247,6 +266,7 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
         if figures:
             speed = f"{figures['tokens_per_s']:,.0f} tokens/s"
             bar.set_postfix_str(f"loss {figures['train_loss']:.3f}, {speed}", refresh=False)
+        bar.total = run.settings.steps
         bar.update()
         if "val_loss" in figures:
             note(summary.describe_scores(f"step {step}", figures))

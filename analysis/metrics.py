@@ -22,6 +22,7 @@ from model import Llama
 from runtime import hardware, probes, prompts
 from runtime.store.logs import Line, read_log
 from runtime.store.run import Run
+from runtime.training.sampled_softmax import as_scored
 
 PLOT_EVERY = 60  # seconds
 SAMPLE_TOKENS = 32
@@ -62,7 +63,8 @@ class Metrics(OldMetrics):
         self.run, self.folder, self.step = run, run.folder, run.step
         self.tokens_per_step = run.settings.batch_size * run.settings.context
         peak = hardware.peak_flops(run.settings.device)
-        self.mfu_per_speed = peak and run.config.flops_per_token / (peak * run.job.size)
+        flops = as_scored(run.config, run.settings).flops_per_token
+        self.mfu_per_speed = peak and flops / (peak * run.job.size)
         self.lines: list[Line] = []
         self.failed: set[str] = set()  # the files whose last write failed
         if run.writes:

@@ -20,7 +20,7 @@ from runtime.store.checkpoint import weights_digest
 
 # The baseline takes these from the working tree, so that both train on the same batches.
 SHARED = TEXT | {"tokenizer", "vocab_size", "context", "batch_size", "steps", "seed"}
-SHARED |= {"device", "precision"}
+SHARED |= {"fit_vocab", "device", "precision"}
 SCORING = {"runtime/training/evaluation.py", "data/batches.py", "data/packing.py"}
 
 
@@ -88,9 +88,7 @@ class Against:
         settings = cell.variants[WORKING_TREE]
         shared = SHARED | ({"ffn"} if flags.ffn else set())
         theirs = self.theirs.resolve(cell.given | {n: getattr(settings, n) for n in shared})
-        if unknown := [
-            n for n, v in cell.given.items() if v is not None and n not in {*theirs, "config"}
-        ]:
+        if unknown := [n for n, v in cell.given.items() if v and n not in {*theirs, "config"}]:
             note(f"{self.name} trains without {', '.join(map(flag, unknown))}, which it lacks")
         deciding = {name: value for name, value in theirs.items() if name not in NEUTRAL}
         inputs = cell.plan[f"the text of {WORKING_TREE}"], weights_digest(settings.init_from)

@@ -19,26 +19,34 @@ from runtime.store.logs import read_log, series
 from runtime.store.options import pretrained_tokenizer
 from runtime.store.run import Run
 from runtime.training import timing
+from runtime.training.sampled_softmax import as_scored
 from runtime.training.sizing import FRESH_EPOCHS, MAX_EPOCHS
 
 
+def outside_embedding(config: ModelConfig, parameters: int) -> int:
+    """A small model is largely its vocabulary, which takes less to learn and to run."""
+    return max(1, parameters - (1 if config.tie_embeddings else 2) * config.vocab_size * config.dim)
+
+
 def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
+    parameters = parameters or config.parameters
     return (
-        f"model     {parameters or config.parameters:,} parameters: dim {config.dim}, "
-        f"{count(config.layers, 'layer')}, {count(config.heads, 'head')} on {config.kv_heads} KV, "
+        f"model     {parameters:,} parameters, {outside_embedding(config, parameters):,} without "
+        f"the embedding: dim {config.dim}, {count(config.layers, 'layer')}, "
+        f"{count(config.heads, 'head')} on {config.kv_heads} KV, "
         f"{config.ffn} of width {config.width:,}"
     )
 
 
 def describe_dry_run(settings: Settings) -> str:
     config = settings.model_config()
-    tokens = settings.tokens
+    tokens, flops = settings.tokens, as_scored(config, settings).flops_per_token
     fixed, each = hardware.memory_needed(settings, config)
     rows, size = hardware.micro_batch(settings, config, 1), hardware.gigabytes
     return (
         f"{describe_model(config)}\n"
-        f"compute   {config.flops_per_token:,} FLOPs a token, "
-        f"{config.flops_per_token * tokens:.2e} for the run's {tokens:,} tokens\n"
+        f"compute   {flops:,} FLOPs a token, "
+        f"{flops * tokens:.2e} for the run's {tokens:,} tokens\n"
         f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
         f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
         f"{count(rows, 'sequence')} at a time\n"
@@ -91,9 +99,10 @@ def _describe_plan(settings: Settings, parameters: int, epochs: str, parts: str 
 
 def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> list[str]:
     found = []
-    # A small model is largely its vocabulary, which takes less to learn.
-    in_blocks = config.parameters - config.vocab_size * config.dim
-    if settings.tokens < in_blocks and not settings.init_from:
+    if (
+        settings.tokens < outside_embedding(config, config.parameters) / 2
+        and not settings.init_from
+    ):
         found.append(
             "under one token for each parameter leaves this model far from trained; "
             "--minutes picks the size that ends lowest in a given time"

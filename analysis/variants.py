@@ -156,5 +156,5 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
             raise UserError(f"{name} repeats the settings of another variant")
         for lr in flags.lrs:
             replace(settings, lr=settings.lr if lr == "auto" else lr).check()
-        variants[name] = settings
+        variants[name] = replace(settings, seconds_allowed=None)  # All seeds take the same steps.
     return variants

@@ -11,6 +11,7 @@ import typing
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,7 +50,7 @@ CHOICES: dict[str, Collection[str]] = {
     "compile": ("auto", "on", "off"),
 }
 FRACTIONS = {"warmup", "decay", "dropout", "momentum"}
-MAY_BE_ZERO = {"seed", "weight_decay", "clip", "embed_init", *FRACTIONS}
+MAY_BE_ZERO = {"seed", "weight_decay", "clip", "embed_init", "negatives", *FRACTIONS}
 
 
 def one_of(name: str) -> Any:
@@ -126,13 +127,18 @@ class OptimizationSettings:
     """The share of the steps over which the learning rate rises."""
     decay: float = 0.6
     """The share of the steps, at the end, over which the learning rate falls towards zero."""
+    milestones: tuple[int, ...] = field(default=(), kw_only=True)
+    """The steps at which equal parts of the learning-rate schedule end, as --minutes paced them."""
     clip: float = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     embed_init: float = field(default=0.0, kw_only=True)
     """Start the embedding from which tokens stand near which in the text, as vectors of this
     length. 0 leaves it random."""
+    negatives: int = field(default=0, kw_only=True)
+    """Train with a sampled softmax, over the batch's targets and this many random other tokens.
+    0 scores the whole vocabulary, as evaluation always does."""
     seed: int = 0
-    """Decides the initial weights, the batches and the dropout."""
+    """Decides the initial weights, the batches, the negatives and the dropout."""
     init_from: str | None = None
     """Fine-tune this run, checkpoint folder or Hub model, keeping its shape and tokenizer."""
 
@@ -173,6 +179,9 @@ class OutputSettings:
 
 @dataclass(frozen=True)
 class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSettings, DataSettings):
+    # What is left of --minutes once they have chosen the settings. It is no flag, and not stored.
+    seconds_allowed: float | None = field(default=None, kw_only=True, compare=False)
+
     @property
     def tokens(self) -> int:
         """How many the whole run trains on."""
@@ -193,6 +202,8 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
                 check_number(name, value)
         if self.size is not None:
             parse_size(self.size)
+        if any(a >= b for a, b in pairwise([0, *self.milestones, 2**64])):
+            raise UserError("--milestones must be steps, in rising order")
         if self.split_on == "":
             raise UserError("--split-on cannot be empty")
         try:
@@ -230,7 +241,7 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
     def shown(self) -> dict[str, Any]:
         """The values as they are stored and printed, which is without the secrets in URLs."""
         hidden = {n: tuple(map(hide_secrets, getattr(self, n))) for n in ("data", "val_data")}
-        return asdict(self) | hidden
+        return {name: getattr(self, name) for name in TYPES} | hidden
 
     def to_toml(self) -> str:
         """Without `out`, so that the file repeats the run in a new folder."""
@@ -240,6 +251,7 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
 
 
 TYPES = typing.get_type_hints(Settings)
+del TYPES["seconds_allowed"]
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "encoding", "max_bytes"}
 TEXT = TRAINING_TEXT | {"val_data", "val_bytes"}

@@ -43,6 +43,11 @@ class Tokens:
         ids = np.frombuffer(data, self.dtype).astype(np.int64)
         return ids if len(ids) == count else np.concatenate([ids, self.read(0, count - len(ids))])
 
+    def spread_sample(self, pieces: int = 256, length: int = 2**14) -> NDArray[np.int64]:
+        """Evenly spaced pieces of the text, or all of a short one, for counting things in."""
+        starts = range(0, self.count, max(length, self.count // pieces))[:pieces]
+        return np.concatenate([self.read(at, min(length, self.count - at)) for at in starts])
+
     def batch(self, seed: int, rows: range, context: int) -> NDArray[np.int64]:
         """Rows of the endless sequence of training windows that `seed` stands for.
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -58,6 +58,7 @@ def prepare(
         texts = {name: Text(**values) for name, values in summary["texts"].items()}
 
         if tokenizer is None:
+            settings = replace(settings, vocab_size=settings.tokens_to_learn(texts["train"].size))
             kind = "chars" if settings.tokenizer == "chars" else settings.vocab_size
             path = files.cached(
                 f"{key(texts['train'].digest, kind)}.model",

@@ -1,5 +1,6 @@
 """A quick look at a text, for a dry run: it reads the beginning and leaves nothing in the cache."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -40,10 +41,13 @@ def preview(settings: DataSettings, tokenizer: Tokenizer | None) -> Preview:
         size = text.split(read, int(held), kept, Path(folder, "held"))[0].size
         if not size:
             raise UserError("no text is left to train on; give more text")
+        whole = not read.capped or cap == settings.max_bytes
         sample = text.spread_sample(kept, SAMPLE)
         vocab_size = settings.vocab_size
         if not tokenizer:
-            tokenizer = OwnTokenizer(train_tokenizer(kept, settings, SAMPLE))
+            vocab_size = settings.tokens_to_learn(size) if whole else vocab_size
+            sized = replace(settings, vocab_size=vocab_size)
+            tokenizer = OwnTokenizer(train_tokenizer(kept, sized, SAMPLE))
             vocab_size = (
                 tokenizer.size if size <= SAMPLE or settings.tokenizer != "bpe" else vocab_size
             )
@@ -52,6 +56,5 @@ def preview(settings: DataSettings, tokenizer: Tokenizer | None) -> Preview:
     shown = first.decode(errors="ignore")
     if shown.startswith("\0") and len(first) < SAMPLE:
         shown = "\n".join(f"{m['role']}: {m['content']}" for m in messages_of(shown))
-    whole = not read.capped or cap == settings.max_bytes
     notes += reading.take_notes(read.size)
     return Preview(reading.describe(), shown, notes, tokens, whole, vocab_size)

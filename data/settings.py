@@ -23,6 +23,8 @@ class DataSettings:
     """Hold out no more than this much, so that evaluation stays cheap."""
     vocab_size: int = 4096
     """Tokens to learn. A small text gives fewer, a large alphabet more."""
+    fit_vocab: bool = field(default=False, kw_only=True)
+    """Learn fewer than --vocab-size tokens from a text that is small enough to overfit them."""
     tokenizer: str = field(default="bpe", kw_only=True)
     """bpe learns --vocab-size tokens, chars has one for each character, and a run, checkpoint
     folder or Hub name uses that model's."""
@@ -32,3 +34,8 @@ class DataSettings:
             given = getattr(self, name)
             sources = [given] if isinstance(given, str | os.PathLike) else given
             object.__setattr__(self, name, tuple(map(os.fspath, sources)))
+
+    def tokens_to_learn(self, text_bytes: int) -> int:
+        """A larger vocabulary has rarer tokens, which a model learns by heart. 1 MB suits 6,144."""
+        suitable = 256 * max(2, round(24 * (text_bytes / 1e6) ** 0.75))
+        return min(self.vocab_size, suitable) if self.fit_vocab else self.vocab_size

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,7 @@ class Job:
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
+        self.started = time.monotonic()
         # Windows has no NCCL.
         backend = "gloo" if device == "cuda" and not dist.is_nccl_available() else None
         AcceleratorState._reset_state(True)  # else a process's first run fixes the device of all

@@ -67,7 +67,7 @@ def test_a_flag_wins_even_at_its_default_and_size_wins_over_a_file(text):
 def clock(monkeypatch):
     """A machine of 1 GFLOP/s."""
 
-    def step_parts(settings, config, rows, patience):
+    def step_parts(settings, config, rows):
         return config.flops_per_token / 1e9, 0.0
 
     monkeypatch.setattr(timing, "step_parts", step_parts)
@@ -82,9 +82,7 @@ def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
 
 
 def test_minutes_time_a_whole_batch_on_each_process_so_more_of_them_get_a_larger_model(monkeypatch):
-    def step_parts(
-        settings, config, rows, patience
-    ):  # A call takes a second, however few its rows.
+    def step_parts(settings, config, rows):  # A call takes a second, however few its rows.
         return 1 / (rows * config.context) * config.flops_per_token / 5e6, 0.0
 
     def size(processes):

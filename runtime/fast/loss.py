@@ -22,16 +22,30 @@ def fused_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return OutputLoss.apply(x.flatten(0, 1), weight, targets.flatten())
 
 
+def summed_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The sum in place of the mean, for evaluation. It takes 512 of the vocabulary at a time."""
+    x, targets = x[targets != IGNORED], targets[targets != IGNORED]
+    wanted = torch.zeros(len(x))
+    log_sum = torch.full([len(x)], -torch.inf)
+    for part, rows in enumerate(weight.split(512)):
+        logits, here = F.linear(x, rows).float(), targets // 512 == part
+        wanted[here] = logits[here, targets[here] % 512]
+        log_sum = log_sum.logaddexp(logits.logsumexp(-1))
+    return (log_sum - wanted).sum()
+
+
 class OutputLoss(torch.autograd.Function):
     """Computes the gradients along with the loss, 512 rows at a time, while their logits are
     still in the processor's cache."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, offsets: Tensor | None = None
+    ) -> Tensor:
         kept = targets != IGNORED
         x_grads, weight_grad, losses = [], torch.zeros_like(weight), []
         for rows, wanted in zip(x[kept].split(512), targets[kept].split(512), strict=True):
-            logits = F.linear(rows, weight)
+            logits = F.linear(rows, weight, offsets)
             p = logits.softmax(-1)  # sums in fp32 whatever the type, so only its result is rounded
             loss = -p.gather(1, wanted[:, None])[:, 0].float().log()
             if (loss > 80).any():  # such probabilities are too small for fp32
@@ -46,6 +60,6 @@ class OutputLoss(torch.autograd.Function):
         return torch.cat(losses).mean()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * (grad / ctx.count), weight_grad * (grad / ctx.count), None
+        return x_grad * (grad / ctx.count), weight_grad * (grad / ctx.count), None, None

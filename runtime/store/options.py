@@ -10,7 +10,8 @@ A resumed run has two layers: its config.toml, and the flags.
 """
 
 import json
-from dataclasses import asdict, replace
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ from runtime.training.optimizer import default_lr
 SHAPE = ("ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
 TRAINED_TOKENIZERS = "bpe", "chars"
 # A resume may change these. The text's settings are checked through the text that they lead to.
-CHANGEABLE = {"steps"} | TEXT | LAYOUT | OUTPUT
+CHANGEABLE = {"steps", "milestones"} | TEXT | LAYOUT | OUTPUT
 
 
 def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
@@ -63,10 +64,14 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
 
     name = config or preset
     base, file = (read_config(name), {}) if name == "default" else ({}, read_config(name))
+    if base and flags.get("steps", 0) > base["steps"]:  # Evaluating must not take over a long run.
+        base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])
     start = None
     if source := (file | flags).get("init_from"):
         start = Checkpoint.open(source)
         base, file = _finetuning_layer(start.config), file if config else {}
+    if "vocab_size" in flags:  # A size that is asked for is meant, whatever a preset would fit.
+        flags = {"fit_vocab": False} | flags
     settings = Settings(**base | file | flags)
 
     # --size and --minutes choose what neither the flags nor the file have fixed. But they do
@@ -192,7 +197,7 @@ def read_run_settings(run: Path, any_code: bool = False) -> Settings:
 
 def fixed_settings(settings: Settings) -> dict[str, Any]:
     """The settings that no resume may change, as JSON gives them back."""
-    values = {name: value for name, value in asdict(settings).items() if name not in CHANGEABLE}
+    values = {name: getattr(settings, name) for name in TYPES if name not in CHANGEABLE}
     return json.loads(json.dumps(values))
 
 

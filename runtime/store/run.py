@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -224,6 +224,13 @@ class Run(OldRun):
             note(f"warning: the code that trains has changed since step {self.step:,}")
         return f"{before} then {now}"
 
+    def replan(self, settings: Settings) -> None:
+        """Store a new length. If the disk is full, the next save of last/ tries again."""
+        self.settings = settings
+        if self.writes:
+            with suppress(OSError):
+                write_whole(self.folder / CONFIG, settings.to_toml())
+
     def mark_diverged(self, step: int) -> None:
         self.finish_saving()
         self.job.ask_first(lambda: write_record(self.folder, self.record | {"diverged": step}))
@@ -248,6 +255,8 @@ class Run(OldRun):
                 self.record["saved"] = True
                 write_record(self.folder, self.record)
 
+        if self.settings.seconds_allowed:
+            self.replan(self.settings)
         scaler = self.job.accelerator.scaler
         metadata = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
         with self.job.together():

@@ -17,11 +17,12 @@ from runtime import hardware
 from runtime.fast.threads import sharing_cores
 from runtime.job import Job
 from runtime.training import sizing, timing
+from runtime.training.sampled_softmax import as_scored, evaluation_cost
 
 SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
-CHOSEN |= {"momentum", "embed_init", "eval_every", "save_every"}
-OVERHEAD = 7  # seconds for the imports before a run, and for its plot and sample
+CHOSEN |= {"negatives", "momentum", "embed_init", "eval_every", "save_every"}
+OVERHEAD = 5  # seconds for the imports before a run, and for its plot and last lines
 MAX_CHOSEN_CONTEXT = 4096
 GPU_TOKENS = 32_768  # A GPU needs about this many at a time to reach its speed.
 
@@ -37,11 +38,14 @@ class Planner:
         # These stand until the text is read, and for a dry run that cannot see all of it.
         self.text_tokens, self.held_out = math.inf, settings.val_bytes / 3.5
         self.vocab_size: int | None = None
+        self.fits_vocabulary = settings.fit_vocab or "vocab_size" not in self.fixed
 
     def set(self, **values: Any) -> None:
         self.settings = replace(self.settings, **values | self.fixed)
 
     def plan(self) -> Settings:
+        # The sampled softmax has been measured on CPUs only.
+        self.set(negatives=sizing.NEGATIVES if self.settings.device == "cpu" else 0)
         if self.size:
             self.set_size(self.size)
         elif {"dim", "layers"} & self.fixed.keys():  # The user has chosen the size.
@@ -75,18 +79,21 @@ class Planner:
 
     def read_text(self) -> None:
         """Learn how many tokens it has, and how many of the vocabulary it fills."""
-        settings = self.settings
+        settings = replace(self.settings, fit_vocab=self.fits_vocabulary)
         settings.check()
         if settings.dry_run:
             with suppress(Dropped):  # the dry run will say so
                 seen = preview(settings, self.tokenizer)
                 self.text_tokens = seen.tokens if seen.whole else math.inf
                 self.vocab_size = seen.vocab_size
+            self.settings = settings
             return
         with self.job.together():
             if not settings.prepare_only:
                 hardware.check_training_fits(settings, settings.model_config(), 1)
             corpus = prepare(settings, self.tokenizer)
+        asked = settings.tokens_to_learn(corpus.train.text.size)
+        self.settings = replace(settings, vocab_size=asked, fit_vocab=False)
         if isinstance(corpus.train, Packed):  # An answer needs its question in view.
             needed = min(32 * math.ceil(corpus.train.context_needed() / 32), MAX_CHOSEN_CONTEXT)
             self.set(context=max(settings.context, needed))
@@ -98,24 +105,34 @@ class Planner:
     def with_real_vocabulary(self) -> Settings:
         return replace(self.settings, vocab_size=self.vocab_size or self.settings.vocab_size)
 
-    def set_size(self, size: float) -> None:
+    def outline(self, size: float) -> None:
         self.set(**sizing.outline(size))
         self.set(**sizing.shape(size, self.settings, self.fixed))
+
+    def set_size(self, size: float) -> None:
+        """--size counts the whole vocabulary, as far as the text fills it."""
+        self.outline(size)
         self.read_text()
         self.set(**sizing.shape(size, self.with_real_vocabulary, self.fixed))
 
     def choose_size(self) -> None:
         size = 1e6
         for _ in range(2):  # a larger model uses the machine better, which makes it larger still
-            self.set(**sizing.outline(size))
-            self.set(**sizing.shape(size, self.settings, self.fixed))
-            flops = self.settings.model_config().flops_per_token / self.seconds_a_token()
-            size = sizing.best_size(flops * self.seconds_left, math.inf)
+            self.outline(size)
+            tokens = self.seconds_left / self.seconds_a_token()
+            flops = tokens * as_scored(self.settings.model_config(), self.settings).flops_per_token
+            size = sizing.best_size(flops, math.inf)
             if size < 3e6:
                 break
-        self.set_size(size)
-        if (fitting := sizing.best_size(flops * self.seconds_left, self.text_tokens)) < 0.8 * size:
-            self.set_size(fitting)
+        for _ in range(2):  # and again, if the text turns out to be too small for that size
+            self.outline(size)
+            if self.settings.negatives:  # Then more of a vocabulary comes on top, nearly free.
+                larger = sizing.sampled_vocabulary(tokens)
+                self.set(vocab_size=max(self.settings.vocab_size, larger))
+            self.read_text()
+            if (fitting := sizing.best_size(flops, self.text_tokens)) >= 0.8 * size:
+                break
+            size = fitting
 
     def seconds_a_token(self) -> float:
         """The batch is still to be chosen and grows with the job, so each process times one."""
@@ -123,22 +140,27 @@ class Planner:
         if "batch_size" not in self.fixed:
             on_gpu = self.settings.device == "cuda"
             rows = max(rows, on_gpu * GPU_TOKENS // self.settings.context) * self.job.size
-        return self.time_step(0, compile="off", batch_size=rows)[0]
+        return self.time_step(rows)[0]
 
-    def time_step(self, patience: float, **changes: Any) -> tuple[float, float]:
+    def time_step(self, batch_size: int) -> tuple[float, float]:
         """The seconds that the job takes for a token and for an update, by its slowest process."""
-        settings = replace(self.with_real_vocabulary, **changes)
+        processes = self.job.size
+        settings = replace(
+            self.with_real_vocabulary, batch_size=-(-batch_size // processes) * processes
+        )
         settings.check()
-        config, processes = settings.model_config(), self.job.size
+        config = settings.model_config()
         with self.job.together(), sharing_cores(settings.device, settings.fast):
-            settings = replace(
-                settings, batch_size=-(-settings.batch_size // processes) * processes
-            )
             hardware.check_training_fits(settings, config, processes)
             rows = hardware.micro_batch(settings, config, processes)
-            parts = timing.step_parts(settings, config, rows, patience)
+            parts = timing.step_parts(settings, as_scored(config, settings), rows)
         token, update = map(max, zip(*self.job.gather(parts), strict=True))
         return token / processes, update
+
+    @property
+    def evaluation(self) -> float:
+        """What one takes, in training tokens."""
+        return self.held_out * evaluation_cost(self.with_real_vocabulary)
 
     def set_length(self, tokens: float) -> None:
         if "steps" in self.fixed:  # then no larger a batch than suits so many steps
@@ -147,30 +169,24 @@ class Planner:
         self.set(steps=max(1, round(tokens / self.settings.batch_size / self.settings.context)))
         tokens = self.settings.tokens
         self.set(**sizing.recipe(self.settings.steps, tokens / self.text_tokens))
-        self.set(**sizing.intervals(self.settings.steps, tokens, self.held_out))
+        self.set(**sizing.intervals(self.settings.steps, tokens, self.evaluation))
 
     def fill_the_time(self) -> None:
+        """Estimate the steps. pacing.py corrects them as the run goes."""
         self.set_length(min(self.seconds_left / self.seconds_a_token(), self.most_tokens))
-        config, dry = self.settings.model_config(), self.settings.dry_run
-        compiled = (
-            "off" if dry else min(self.job.gather(hardware.choose_compile(self.settings, config)))
-        )
-        patience, before = 0 if dry else min(0.07 * self.seconds_left, 15), time.monotonic()
-        token, update = self.time_step(patience, compile=compiled)
-        if compiled == "on":  # Training compiles again, and under DDP finds nothing in the cache.
-            self.start -= time.monotonic() - before - patience
+        token, update = self.time_step(self.settings.batch_size)
         batch = self.settings.batch_size * self.settings.context
-        scoring = self.held_out * token / 3
         step = batch * token + update
         evaluations = -(-self.settings.steps // self.settings.eval_every)
-        steps = max(self.seconds_left - evaluations * scoring, self.seconds_left / 2) / step
+        scoring = evaluations * self.evaluation * token
+        steps = max(self.seconds_left - scoring, self.seconds_left / 2) / step
         if steps * batch > self.most_tokens:
-            took = timing.duration(self.most_tokens / batch * step + evaluations * scoring)
+            took = timing.duration(self.most_tokens / batch * step + scoring)
             note(
                 f"more than {sizing.MAX_EPOCHS} epochs of this text would only overfit, so the "
                 f"run stops early, after about {took}; more text would use the time"
             )
             steps = self.most_tokens / batch
         self.set(steps=max(1, round(steps)))
-        self.set(**sizing.intervals(self.settings.steps, self.settings.tokens, self.held_out))
-        self.settings = replace(self.settings, compile=self.settings.compile if dry else compiled)
+        self.set(**sizing.intervals(self.settings.steps, self.settings.tokens, self.evaluation))
+        self.settings = replace(self.settings, seconds_allowed=self.seconds_left)

@@ -17,15 +17,12 @@ from model import Llama
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-PIECES, PIECE = 256, 2**14  # the most that is counted, spread over the text
-
 
 def cooccurrences(text: Tokens, vocab_size: int) -> tuple["csr_array", Tensor]:
     """For each token, how often each other stands one or two before or after it; and its count."""
     from scipy import sparse
 
-    starts = range(0, text.count, max(PIECE, text.count // PIECES))[:PIECES]
-    ids = np.concatenate([text.read(at, min(PIECE, text.count - at)) for at in starts])
+    ids = text.spread_sample().astype(np.int32)
     counts, blocks = np.bincount(ids, minlength=vocab_size) + 1.0, []
     for gap in 1, 2:
         ones, shape = np.ones_like(ids[gap:], np.float32), (vocab_size, vocab_size)

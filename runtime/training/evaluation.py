@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from data.batches import Tokens
 from model import Llama
 from runtime.fast.attention import attention_kernel
+from runtime.fast.loss import can_fuse_loss, summed_cross_entropy
 from runtime.job import to_device
 from runtime.probes import device_of
 
-BATCH_TOKENS = 2048  # fixed, so that the same batches are scored by any number of processes
+# A batch's most. They are fixed, so that any number of processes scores the same batches.
+BATCH_TOKENS, BATCH_LOGITS = 2048, 2**23
 
 
 @torch.no_grad()
@@ -34,16 +36,21 @@ def total_loss(
     device = device_of(model)
     mixed = torch.is_autocast_enabled(device.type)
     bf16, sums = mixed and torch.get_autocast_dtype(device.type) == torch.bfloat16, []
-    for batch in tokens.all_examples(context, rows or max(1, BATCH_TOKENS // context), share):
+    fused = fast and can_fuse_loss(model)
+    size = BATCH_TOKENS if fused else min(BATCH_TOKENS, BATCH_LOGITS // model.config.vocab_size)
+    for batch in tokens.all_examples(context, rows or max(1, size // context), share):
         inputs, targets = to_device(batch, device)
         with attention_kernel(device.type, bf16, fast):
-            logits = model(inputs)
-        sums.append(
-            F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-        )
+            if fused:  # the same as below, without holding all the logits
+                nats = model(inputs, targets, fused_loss=summed_cross_entropy)
+            else:
+                logits = model(inputs).flatten(0, 1).float()
+                nats = F.cross_entropy(logits, targets.flatten(), reduction="sum")
+        # A kept tensor, however small, would keep the heap from reusing the logits' memory.
+        sums.append(nats.item())
         on_batch(int((batch[1] >= 0).sum()))
     model.train(was_training)
-    return math.fsum(torch.stack(sums).tolist()) if sums else 0.0  # the one wait for the device
+    return math.fsum(sums)
 
 
 def scores(nats: float, tokens: Tokens) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from configs.settings import OptimizationSettings, Settings
 from model import Linear, Llama
+from runtime.training.pacing import paced_schedule
 
 # Each row (a, b, c) is the polynomial ax + bx³ + cx⁵ that is closest to 1, at its worst point, on
 # the interval that the rows before leave of [0.01, 1]. Each interval is 2% wider, for rounding.
@@ -45,6 +46,8 @@ def default_lr(settings: Settings) -> float:
 
 def schedule(step: int, settings: OptimizationSettings) -> float:
     """The share of the peak learning rate at a step, from 1 to `steps`: up, level, then down."""
+    if settings.milestones:  # --minutes has stretched parts of it, to end on time.
+        return paced_schedule(step, settings)
     rising = step / max(1, settings.warmup * settings.steps)
     falling = (settings.steps - step + 1) / max(1, settings.decay * settings.steps)
     return min(rising, 1.0, falling)

@@ -19,6 +19,7 @@ FRESH_EPOCHS = 4  # up to here, repeated text is about as good as new text
 MAX_EPOCHS = 16  # and beyond this, more of it only overfits
 SHORT_RUN = 2000  # steps; --embed-init has not been measured on long runs
 SMALLEST = 10**5
+NEGATIVES = 512
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:
@@ -76,6 +77,11 @@ def shape(size: float, settings: Settings, given: dict[str, Any]) -> dict[str, i
     return min(tried, key=lambda values: abs(miss(values)))
 
 
+def sampled_vocabulary(tokens: float) -> int:
+    """Under a sampled softmax a larger vocabulary costs little, but takes more tokens to learn."""
+    return 1000 * min(max(round(0.03 * tokens**0.5), 4), 32)
+
+
 def batch_size(tokens: float, context: int, processes: int) -> int:
     """A longer run does best with a larger batch."""
     sequences = _power_of_two(2048 * (tokens / 1e6) ** 0.5 / context, 8, 4096)
@@ -91,7 +97,8 @@ def recipe(steps: int, epochs: float) -> dict[str, float]:
     return values | ({"dropout": 0.1, "weight_decay": 0.3} if epochs > FRESH_EPOCHS else {})
 
 
-def intervals(steps: int, tokens: int, held_out: float) -> dict[str, int]:
-    """Up to 20 evaluations, which take about 3% of the time."""
-    every = -(-steps // int(min(max(0.1 * tokens / held_out, 2), 20)))
+def intervals(steps: int, tokens: int, evaluation: float) -> dict[str, int]:
+    """Up to 20 evaluations, which take about 3% of the time. The last interval is half as long, so
+    that a run which --minutes lengthens a little gets no more of them."""
+    every = math.ceil(steps / (int(min(max(0.03 * tokens / evaluation, 2), 20)) - 0.5))
     return {"eval_every": every, "save_every": every}

@@ -4,7 +4,6 @@ import statistics
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,23 +13,20 @@ from runtime import hardware, probes
 from runtime.fast.attention import attention_kernel
 from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
 from runtime.training.optimizer import Optimizer
+from runtime.training.sampled_softmax import as_scored
 
 
-def step_parts(
-    settings: Settings, config: ModelConfig, rows: int, patience: float
-) -> tuple[float, float]:
-    """The seconds of a token's forward and backward, and of an update, timed for `patience`."""
-    hardware.tune_process(settings.device)
-    device, compiled = settings.device, settings.compile == "on"
+def step_parts(settings: Settings, config: ModelConfig, rows: int) -> tuple[float, float]:
+    """The seconds of a token's forward and backward pass, and of an update, without compiling."""
+    hardware.tune_process(device := settings.device)
     most = (1e14 if device == "cuda" else 1e11) / config.flops_per_token / config.context
-    rows = rows if compiled else max(n for n in divisors(rows) if n == 1 or n <= most)
+    rows = max(n for n in divisors(rows) if n == 1 or n <= most)
     with probes.random_weights(model := Llama(config, None).to(device)):
         optimizer, ids = Optimizer(model, settings), probes.tokens(model, 2**11, rows)
         optimizer.set_lr(1e-3)
         kernel = attention_kernel(device, settings.precision == "bf16", settings.fast)
-        forward: Any = torch.compile(model, dynamic=False) if compiled else model
-        if not compiled and settings.fast and can_fuse_loss(model):
-            forward = partial(model, fused_loss=fused_cross_entropy)
+        fused = settings.fast and can_fuse_loss(model)
+        forward = partial(model, fused_loss=fused_cross_entropy) if fused else model
         dtype = hardware.DTYPES[settings.precision]
 
         def now() -> float:
@@ -39,7 +35,7 @@ def step_parts(
 
         gradients: list[float] = []
         updates: list[float] = []
-        while len(gradients) < 3 or sum(gradients[1:] + updates[1:]) < patience:
+        for _ in range(3):
             start = now()
             with torch.autocast(device, dtype, dtype != torch.float32), kernel:
                 loss = forward(ids, ids.flip(1))
@@ -54,18 +50,20 @@ def step_parts(
 
 def expected_seconds(settings: Settings, config: ModelConfig, processes: int = 1) -> float:
     """For eager training. A large model is timed as a small one, and scaled by its FLOPs."""
-    small = replace(config, context=min(config.context, 1024))
-    if config.parameters > 10**7:
+    scored = as_scored(config, settings)
+    small = replace(scored, context=min(config.context, 1024))
+    if scored.parameters > 10**7:
         small = replace(small, dim=384, heads=6, kv_heads=6, ffn_dim=None, layers=2)
-        small = replace(small, vocab_size=min(config.vocab_size, 4096))
+        small = replace(small, vocab_size=min(scored.vocab_size, 4096))
     tokens = 32_768 if settings.device == "cuda" else 4096
     rows = min(settings.batch_size, max(1, tokens // small.context))
-    token, update = step_parts(replace(settings, compile="off"), small, rows, patience=0)
-    token *= config.flops_per_token / small.flops_per_token
+    token, update = step_parts(settings, small, rows)
+    flop = token / small.flops_per_token
     update *= config.parameters / small.parameters
     evaluations = -(-settings.steps // settings.eval_every)
     held_out = min(settings.val_bytes / 3.5, settings.tokens) * evaluations
-    return (settings.tokens + held_out / 3) * token / processes + settings.steps * update
+    flops = settings.tokens * scored.flops_per_token + held_out * config.flops_per_token / 3
+    return flops * flop / processes + settings.steps * update
 
 
 def duration(seconds: float) -> str:
