@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,7 +106,7 @@ class Trainer(OldTrainer):
         self.fast_attention = attention_kernel(
             settings.device, settings.precision == "bf16", settings.fast
         )
-        fuse_loss = settings.fast and can_fuse_loss(run.model)
+        self.fuse_loss = settings.fast and can_fuse_loss(run.model)
         sample_loss = settings.negatives and has_stock_loss(run.model)
 
         # An edited model may leave a parameter out of a step, which DDP must be told to expect.
@@ -123,14 +124,11 @@ class Trainer(OldTrainer):
             torch.compiler.reset()  # Earlier runs in this process must not use up its cache.
             self.forward = torch.compile(self.model, dynamic=False)
         # With --negatives, the loss is estimated from a part of the vocabulary.
-        self.softmax = SampledSoftmax(
-            settings, run.corpus.train, run.config.vocab_size, self.job.device
-        )
-        if sample_loss:  # The part's size changes with each step, so it is not compiled.
-            self.forward = partial(
-                self.forward, fused_loss=torch.compiler.disable(self.softmax.loss)
-            )
-        elif fuse_loss and settings.compile != "on":
+        self.softmax = SampledSoftmax(settings, run.corpus.train, run.config.vocab_size)
+        if sample_loss:  # That part's size changes from step to step, so it is not compiled.
+            sampled_loss = torch.compiler.disable(self.softmax.loss)
+            self.forward = partial(self.forward, fused_loss=sampled_loss)
+        elif self.fuse_loss and settings.compile != "on":
             self.forward = partial(self.model, fused_loss=fused_cross_entropy)
 
     def fit(self, on_step: OnStep) -> None:
@@ -177,7 +175,7 @@ class Trainer(OldTrainer):
         seed, context, size = settings.seed, settings.context, self.run.micro_batch
         batch = range((step - 1) * settings.batch_size, step * settings.batch_size)
         if settings.negatives:
-            self.softmax.start_step(step, batch)
+            self.softmax.start_step(step, batch, job.device)
         each = len(batch) // job.size
         ours = batch[job.rank * each : (job.rank + 1) * each]
         # The loss is a mean over the batch's targets, and in a conversation only answers count.
@@ -233,11 +231,10 @@ class Trainer(OldTrainer):
         return self._held_out_nats(slice(1), None)
 
     def _held_out_nats(self, share: slice, rows: int | None) -> float:
-        run, settings = self.run, self.settings
+        model, text, settings = self.run.model, self.run.corpus.val, self.settings
+        how: dict[str, Any] = {"rows": rows, "fast": settings.fast, "fused": self.fuse_loss}
         with self.accelerator.autocast():  # run.model is the bare one: no DDP, and not compiled.
-            return evaluation.total_loss(
-                run.model, run.corpus.val, settings.context, share, rows=rows, fast=settings.fast
-            )
+            return evaluation.total_loss(model, text, settings.context, share, **how)
 
     def replan(self, settings: Settings) -> None:
         self.settings = settings

@@ -1,47 +1,57 @@
-"""The whole `shakespeare` command from empty caches, on five seeds, in turns with other checkouts.
+"""The whole training command from empty caches, on unseen seeds, in turns with other checkouts.
 
-python -m benchmarks.headline [OTHER_CHECKOUT ...] [--data tinyshakespeare.txt] [other flags]
+python -m benchmarks.headline [OTHER_CHECKOUT ...] [--seeds N] [flags of train.py]
+
+It trains the `shakespeare` preset, unless the flags name another, as in --config default.
 """
 
 import math
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
+from configs.flags import parse_known
 from runtime.command import ROOT
 from runtime.store.logs import read_log
 from runtime.store.options import read_run_settings
 
-SEEDS = range(200, 205)  # none that the preset was tuned on
+FIRST_SEED = 200  # No preset or rule was tuned on a seed from here on.
+
+
+@dataclass(frozen=True)
+class Flags:
+    seeds: int = 5
 
 
 def main() -> None:
     others = list(takewhile(lambda word: not word.startswith("-"), sys.argv[1:]))
-    rows = [["checkout", "seed", "seconds", "of them training", "bits a byte", "nats a character"]]
-    for seed, checkout in product(SEEDS, [*map(Path, others), ROOT]):
+    own, given = parse_known(Flags, sys.argv[1 + len(others) :])
+    figures: dict[Path, list[list[float]]] = {path: [] for path in [*map(Path, others), ROOT]}
+    for seed, checkout in product(range(FIRST_SEED, FIRST_SEED + own.seeds), figures):
         with TemporaryDirectory() as folder:
             run = Path(folder, "run")
             caches = {
                 name: f"{folder}/{name}" for name in ("NANOGLU_CACHE", "TORCHINDUCTOR_CACHE_DIR")
             }
             flags = ["--config", "shakespeare", "--seed", str(seed), "--out", str(run)]
-            command = [sys.executable, checkout / "train.py", *flags, *sys.argv[1 + len(others) :]]
+            command = [sys.executable, checkout / "train.py", *flags, *given]
             options = {"env": os.environ | caches, "stdout": sys.stderr, "check": True}
             whole = seconds(partial(subprocess.run, command, **options))
             last, settings = read_log(run)[-1], read_run_settings(run)
-        nats = last["val_bpb"] * math.log(2)  # the text is ASCII, so a byte is a character
-        figures = (
-            f"{whole:.1f}",
-            f"{last['elapsed_s']:.1f}",
-            f"{last['val_bpb']:.4f}",
-            f"{nats:.4f}",
-        )
-        rows.append([checkout.name, str(seed), *figures])
+        figures[checkout].append([whole, last["elapsed_s"], last["val_bpb"]])
+    rows = [["checkout", "seed", "seconds", "of them training", "bits a byte", "nats a byte"]]
+    for checkout, runs in figures.items():
+        labelled = [*enumerate(runs, FIRST_SEED), ("mean", [*map(fmean, zip(*runs, strict=True))])]
+        for label, (whole, training, bits) in labelled:
+            cells = f"{label} {whole:.1f} {training:.1f} {bits:.4f} {bits * math.log(2):.4f}"
+            rows.append([checkout.name, *cells.split()])
     rate = in_own_process(matmul_rate, settings.device, settings.precision)
     print(f"{describe_machine()}; {settings.precision} matmul at {rate / 1e9:,.0f} GFLOP/s\n")
     print(table(*rows))

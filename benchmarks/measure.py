@@ -9,7 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +24,49 @@ def in_own_process(function: Callable[..., T], *arguments: Any) -> T:
     """So that no measurement inherits another's allocator settings, caches or peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+class Turns:
+    """Times stretches of work. Under `in_turns`, the other processes work between two of them."""
+
+    def __init__(self, pipe: Connection | None = None):
+        self.pipe, self.start = pipe, time.perf_counter()
+        self.seconds: list[float] = []
+
+    def end_stretch(self) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
+        if self.pipe:
+            self.pipe.send(None)
+            self.pipe.recv()
+        self.start = time.perf_counter()
+
+    def median(self) -> float:
+        """Of all but the first two stretches, which warm up."""
+        return statistics.median(self.seconds[2:])
+
+
+def _take_turns(work: Callable[..., object], pipe: Connection) -> None:
+    pipe.recv()
+    pipe.send(work(turns=Turns(pipe)))
+
+
+def in_turns(works: dict[str, Callable[..., T]]) -> dict[str, T]:
+    """Call each with `turns=` in a process of its own, so that a noisy machine slows all alike."""
+    context, results = multiprocessing.get_context("spawn"), {}
+    with ExitStack() as stack:
+        pipes = {}
+        for name, work in works.items():
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=_take_turns, args=(work, theirs))
+            process.start()
+            theirs.close()
+            stack.callback(process.kill)
+        while waiting := [name for name in works if name not in results]:
+            for name in waiting:
+                pipes[name].send(None)
+                if (result := pipes[name].recv()) is not None:
+                    results[name] = result
+    return {name: results[name] for name in works}
 
 
 def peak_megabytes() -> float:

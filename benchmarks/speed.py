@@ -1,21 +1,26 @@
 """Training and decoding speed, beside transformers on the same shape: `make bench`."""
 
 import json
+import shutil
 import statistics
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated, Any
 
 import torch
 
+import export
 from benchmarks.measure import (
+    Turns,
     describe_machine,
     in_own_process,
+    in_turns,
     matmul_rate,
     peak_megabytes,
-    seconds,
     table,
 )
 from configs.flags import parse
@@ -25,21 +30,24 @@ from runtime import hardware
 from runtime.command import command
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.logs import read_log, series
 from runtime.store.options import read_options, read_run_settings
 from sample import stream
 from train import OnStep, train
 
-REFERENCE = "--dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 --batch-size 16"
+# The compare preset has the full softmax in every release, as transformers does.
+REFERENCE = (
+    "--config compare --vocab-size 4096 --dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 "
+    "--batch-size 16"
+)
 # The preset's model on the default text, with the part of its batch that one GPU takes at a time.
 LARGE = "--config gpu-124m --data --batch-size 32"
-NEW_TOKENS = 255
+NEW_TOKENS, DECODINGS = 255, 7
 Row = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Time training and decoding, ours and transformers', each in a process of its own."""
+    """Time training and decoding, ours and transformers', in processes that take turns."""
 
     device: Annotated[str, one_of("device")] = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
@@ -63,13 +71,25 @@ def training_row(run: Path, tokens_per_s: float) -> Row:
     }
 
 
-def our_training(run: Path, flags: str, device: str, on_step: OnStep = lambda *_: None) -> Row:
-    """A real run, and the speed that it logged."""
-    stretches, steps = timing_plan(device)
+def our_training(
+    run: Path,
+    flags: str,
+    device: str,
+    on_step: OnStep = lambda *_: None,
+    turns: Turns | None = None,
+) -> Row:
+    """A real run. Each stretch ends on a step that logs, and so waits for the device."""
+    (stretches, steps), clock = timing_plan(device), turns or Turns()
     flags += f" --steps {(2 + stretches) * steps} --log-every {steps} --val-bytes 2000"
     settings, _ = read_options([*flags.split(), "--device", device, "--out", str(run)])
-    train(settings, on_step=on_step)
-    return training_row(run, statistics.median(series(read_log(run), "tokens_per_s")[1][2:]))
+
+    def after(step: int, figures: dict[str, float]) -> None:
+        on_step(step, figures)
+        if step % steps == 0:
+            clock.end_stretch()
+
+    train(settings, on_step=after)
+    return training_row(run, steps * settings.batch_size * settings.context / clock.median())
 
 
 def open_in_transformers(run: Path) -> Any:
@@ -80,7 +100,7 @@ def open_in_transformers(run: Path) -> Any:
     return model.to(read_run_settings(run).device)
 
 
-def their_training(run: Path, fast: bool) -> Row:
+def their_training(run: Path, fast: bool, turns: Turns | None = None) -> Row:
     """The run's model under the step of transformers' Trainer: clipping and fused AdamW."""
     settings, model = read_run_settings(run), open_in_transformers(run).train()
     forward = torch.compile(model) if fast else model
@@ -88,9 +108,8 @@ def their_training(run: Path, fast: bool) -> Row:
     shape = settings.batch_size, settings.context
     ids = torch.randint(model.config.vocab_size, shape, device=settings.device)
     mixed = fast and settings.precision != "fp32"
-    stretches, steps = timing_plan(settings.device)
-
-    def stretch() -> None:
+    (stretches, steps), clock = timing_plan(settings.device), turns or Turns()
+    for _ in range(2 + stretches):
         for _ in range(steps):
             with torch.autocast(settings.device, hardware.DTYPES[settings.precision], mixed):
                 loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
@@ -99,60 +118,90 @@ def their_training(run: Path, fast: bool) -> Row:
             optimizer.step()
             optimizer.zero_grad()
         loss.item()
+        clock.end_stretch()
+    return training_row(run, steps * ids.numel() / clock.median())
 
-    return training_row(run, steps * ids.numel() / seconds(stretch, stretches, warm_ups=2))
 
-
-def decoding_row(generate: Callable[[], int]) -> Row:
+def decoding_row(generate: Callable[[], int], turns: Turns) -> Row:
     """`generate` returns how many tokens it made, which its seed keeps the same."""
-    return {"tokens_per_s": generate() / seconds(generate, repeats=5)}
+    for _ in range(2 + DECODINGS):
+        tokens = generate()
+        turns.end_stretch()
+    return {"tokens_per_s": tokens / turns.median()}
 
 
-def our_decoding(run: Path, samples: int, fast: bool = True) -> Row:
+def our_decoding(run: Path, samples: int, fast: bool, turns: Turns) -> Row:
     checkpoint = Checkpoint.open(run)
     model = checkpoint.load(read_run_settings(run).device)
     how = Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0, fast=fast)
-    return decoding_row(lambda: len(list(stream(model, checkpoint.tokenizer, how))))
+    return decoding_row(lambda: len(list(stream(model, checkpoint.tokenizer, how))), turns)
 
 
-def their_decoding(run: Path) -> Row:
+def their_decoding(run: Path, turns: Turns) -> Row:
     model = open_in_transformers(run)
     prompt = torch.tensor([[model.config.bos_token_id]], device=model.device)
     how = {"do_sample": True, "temperature": 0.8, "top_k": 0, "eos_token_id": None}
     return decoding_row(
-        lambda: model.generate(prompt, max_new_tokens=NEW_TOKENS, **how).numel() - 1
+        lambda: model.generate(prompt, max_new_tokens=NEW_TOKENS, **how).numel() - 1, turns
     )
 
 
+def llama_cpp_decoding(run: Path, turns: Turns) -> Row:
+    """By llama-bench's own clock, which leaves out loading the model and also sampling."""
+    export.main([str(run), "--out", str(file := run / "model.gguf")])
+    flags = f"-p 0 -n {NEW_TOKENS} -t {torch.get_num_threads()} -r 1 -o json".split()
+    speeds = []
+    for _ in range(2 + DECODINGS):
+        done = subprocess.run(["llama-bench", "-m", file, *flags], capture_output=True, check=True)
+        speeds.append(json.loads(done.stdout)[0]["avg_ts"])
+        turns.end_stretch()
+    return {"tokens_per_s": statistics.median(speeds[2:])}
+
+
 def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+    """The rows of a group take turns. transformers gets its model from a run made before them."""
 
-    def measure(name: str, function: Callable[..., Row], *arguments: object) -> None:
-        note(f"measuring: {name}")
-        rows[name] = in_own_process(function, *arguments)
+    def ours(flags: str) -> Callable[..., Row]:
+        return partial(our_training, Path(mkdtemp(dir=folder), "run"), flags, device)
 
-    def ours(name: str, flags: str) -> Path:
-        run = folder / str(len(rows))
-        measure(f"train {name}", our_training, run, flags, device)
+    def model_of(flags: str) -> Path:
+        run = Path(mkdtemp(dir=folder), "run")
+        in_own_process(our_training, run, f"{flags} --compile off", device)
         return run
 
-    compiled = f"{REFERENCE} --compile on"
-    run = ours("swiglu, AdamW, eager", f"{REFERENCE} --compile off --optimizer adamw")
-    measure("train transformers, fp32 eager", their_training, run, False)
-    measure(f"train transformers, {precision} compiled", their_training, run, True)
-    ours("swiglu, AdamW", f"{compiled} --optimizer adamw")
-    ours("swiglu, Muon", compiled)
+    adamw, run = f"{REFERENCE} --optimizer adamw", model_of(REFERENCE)
+    training: dict[str, Callable[..., Row]] = {
+        "train transformers, fp32 eager": partial(their_training, run, False),
+        f"train transformers, {precision} compiled": partial(their_training, run, True),
+        "train swiglu, AdamW, eager": ours(f"{adamw} --compile off"),
+        "train swiglu, AdamW": ours(f"{adamw} --compile on"),
+        "train swiglu, Muon": ours(f"{REFERENCE} --compile on"),
+    }
     if precision != "fp32":  # which most laptops use
-        run32 = ours("swiglu, AdamW, fp32", f"{compiled} --optimizer adamw --precision fp32")
-        measure("train transformers, fp32 compiled", their_training, run32, True)
+        run32 = model_of(f"{REFERENCE} --precision fp32")
+        training["train transformers, fp32 compiled"] = partial(their_training, run32, True)
+        training["train swiglu, AdamW, fp32"] = ours(f"{adamw} --compile on --precision fp32")
+    note("measuring: training")
+    rows = in_turns(training)
     if device == "cuda":
-        large = ours("124M, Muon", f"{LARGE} --compile on")
-        measure(f"train 124M transformers, {precision} compiled", their_training, large, True)
-    measure("decode transformers", their_decoding, run)
-    measure("decode 1 sample, --no-fast", our_decoding, run, 1, False)
-    measure("decode 1 sample", our_decoding, run, 1)
-    measure("decode 8 samples", our_decoding, run, 8)
-    return rows
+        note("measuring: training at 124M")
+        large: dict[str, Callable[..., Row]] = {
+            f"train 124M transformers, {precision} compiled": partial(
+                their_training, model_of(LARGE), True
+            ),
+            "train 124M, Muon": ours(f"{LARGE} --compile on"),
+        }
+        rows |= in_turns(large)
+    decoding: dict[str, Callable[..., Row]] = {
+        "decode transformers": partial(their_decoding, run),
+        "decode 1 sample, --no-fast": partial(our_decoding, run, 1, False),
+        "decode 1 sample": partial(our_decoding, run, 1, True),
+        "decode 8 samples": partial(our_decoding, run, 8, True),
+    }
+    if device == "cpu" and shutil.which("llama-bench"):
+        decoding["decode llama.cpp"] = partial(llama_cpp_decoding, run)
+    note("measuring: decoding")
+    return rows | in_turns(decoding)
 
 
 @command
@@ -173,6 +222,7 @@ def main(argv: list[str]) -> None:
         "train 124M, Muon": f"train 124M transformers, {precision} compiled",
         "decode 1 sample": "decode transformers",
         "decode 8 samples": "decode 1 sample",
+        "decode llama.cpp": "decode 1 sample",
     }
     formats = {"tokens_per_s": ",.0f", "of_matmul": ".0%", "peak_mb": ",.0f", "ratio": ".2f"}
     formats = ({"mfu": ".1%"} if peak else {}) | formats

@@ -25,7 +25,7 @@ from sample import generate_tokens
 ROOT = Path(__file__).resolve().parents[1]
 TINY = (
     "--dim 48 --layers 2 --heads 6 --kv-heads 2 --context 32 --batch-size 8 --vocab-size 400 "
-    "--device cpu --precision fp32 --log-every 1"
+    "--device cpu --precision fp32 --log-every 1 --negatives 0"
 )
 LAUNCH = "-m accelerate.commands.launch"
 needs_stock = pytest.mark.skipif(version_of() != STOCK, reason="is about the unedited model.py")

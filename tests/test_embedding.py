@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from helpers import TINY, column, random_model, refusal, train, words
 
 import train as train_command
+from data.batches import Tokens
 from data.corpus import prepare
 from runtime.store.options import read_options
 from runtime.training import embedding
@@ -24,7 +25,7 @@ def test_tokens_with_like_neighbours_get_like_vectors():
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(5, (4000,), generator=generator) + 5 * (torch.arange(4000) % 4)
 
-    class Text:  # a token of the first five, then one of the second five, and so on
+    class Text(Tokens):  # a token of the first five, then one of the second five, and so on
         count = len(ids)
 
         def read(self, start, length):

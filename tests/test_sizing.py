@@ -3,7 +3,9 @@
 import json
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import (
@@ -11,6 +13,7 @@ from helpers import (
     assert_same_run,
     column,
     finish,
+    prose,
     refusal,
     resume,
     start,
@@ -24,9 +27,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train as train_command
 from configs.settings import Settings
+from data.corpus import prepare
+from runtime import job
 from runtime.job import Job
 from runtime.store.options import read_options
-from runtime.training import autosize, sizing, timing
+from runtime.training import autosize, pacing, sizing, timing
+from runtime.training.optimizer import schedule
+from runtime.training.sampled_softmax import as_scored
 
 
 @settings(max_examples=30)
@@ -76,7 +83,7 @@ def clock(monkeypatch):
 def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
     short, long = (read_options(words("--max-bytes 3000000 --minutes", m))[0] for m in (60, 1000))
     for chosen, minutes in (short, 60), (long, 1000):
-        seconds = chosen.tokens * chosen.model_config().flops_per_token / 1e9
+        seconds = chosen.tokens * as_scored(chosen.model_config(), chosen).flops_per_token / 1e9
         assert seconds == pytest.approx(60 * minutes, rel=0.15)
     assert long.model_config().parameters > 2 * short.model_config().parameters
 
@@ -149,3 +156,44 @@ def test_each_evaluation_leaves_a_sample_and_a_resume_repeats_none(text):
     (run / "samples.txt").write_text("mine")
     resume(run, "--steps 13")
     assert (run / "samples.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("slower", "from_second"), [(1, 0), (1.6, 0), (2, 30), (0.5, 10)])
+def test_minutes_end_on_time_when_the_machine_changes_speed_and_the_run_repeats(
+    monkeypatch, slower, from_second
+):
+    Path("long.txt").write_text(prose(100_000))
+    now, step = [0.0], train_command.Trainer.step
+
+    def timed(self, number, lr):
+        now[0] += slower if now[0] >= from_second else 1
+        return step(self, number, lr)
+
+    for module in autosize, pacing, job:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(timing, "step_parts", lambda *_: (0.5 / 256, 0.5))
+    monkeypatch.setattr(train_command.Trainer, "step", timed)
+    run = train("long.txt", "run", "--minutes 1.5 --val-bytes 500")
+    assert now[0] + autosize.OVERHEAD == pytest.approx(90, rel=0.05)
+    train_command.main(words("--config run/config.toml --out again"))
+    assert_same_run(run, "again")
+
+
+@given(st.integers(1, 30), st.integers(1, 9), st.floats(0, 1), st.floats(0, 1))
+def test_evenly_spaced_milestones_give_the_plain_schedule(parts, each, warmup, decay):
+    plain = Settings(steps=parts * each, warmup=round(warmup, 3), decay=round(decay, 3))
+    for stretch in 1, 3:  # as when --steps has extended the run
+        milestones = tuple(range(each * stretch, plain.steps * stretch + 1, each * stretch))
+        for step in range(1, plain.steps + 1):
+            paced = schedule(step, replace(plain, milestones=milestones))
+            assert paced == pytest.approx(schedule(step, plain))
+
+
+def test_a_small_text_gets_a_smaller_vocabulary_unless_one_is_asked_for():
+    def learnt(flags):
+        return prepare(read_options(words(flags))[0]).tokenizer.size
+
+    small = learnt("--max-bytes 150000")
+    assert 1000 < small < 2000 and learnt("--max-bytes 600000") > 2 * small
+    assert learnt("--max-bytes 150000 --vocab-size 3000") == 3000
+    assert learnt("--max-bytes 150000 --size 2M") == small

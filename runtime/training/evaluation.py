@@ -26,6 +26,7 @@ def total_loss(
     on_batch: Callable[[int], object] = lambda scored: None,
     rows: int | None = None,
     fast: bool = True,
+    fused: bool | None = None,
 ) -> float:
     """The nats summed over consecutive windows of `context` tokens, in a `share` of the batches.
 
@@ -36,7 +37,8 @@ def total_loss(
     device = device_of(model)
     mixed = torch.is_autocast_enabled(device.type)
     bf16, sums = mixed and torch.get_autocast_dtype(device.type) == torch.bfloat16, []
-    fused = fast and can_fuse_loss(model)
+    if fused is None:  # The trainer says so itself, since accelerate has wrapped its model.
+        fused = fast and can_fuse_loss(model)
     size = BATCH_TOKENS if fused else min(BATCH_TOKENS, BATCH_LOGITS // model.config.vocab_size)
     for batch in tokens.all_examples(context, rows or max(1, size // context), share):
         inputs, targets = to_device(batch, device)

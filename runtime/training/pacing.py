@@ -60,7 +60,7 @@ def remaining_steps(
         done = milestones[part - 1]
         if seconds:
             each = statistics.mean(seconds)
-            pause = evaluation or each * guess
+            pause = max(0, evaluation - each) if evaluation else each * guess
             evaluations = (
                 (milestones[-1] - 1) // settings.eval_every + 1 - done // settings.eval_every
             )

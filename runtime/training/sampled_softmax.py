@@ -66,8 +66,8 @@ def evaluation_cost(settings: Settings) -> float:
 class SampledSoftmax:
     """A loss for `Llama.forward(..., fused_loss=)`, over the candidates of the current step."""
 
-    def __init__(self, settings: Settings, text: Tokens, vocab_size: int, device: torch.device):
-        self.settings, self.text, self.vocab_size, self.device = settings, text, vocab_size, device
+    def __init__(self, settings: Settings, text: Tokens, vocab_size: int):
+        self.settings, self.text, self.vocab_size = settings, text, vocab_size
         self.was_used = True
 
     @cached_property
@@ -76,7 +76,7 @@ class SampledSoftmax:
         counts = np.bincount(self.text.spread_sample(), minlength=self.vocab_size)
         return np.float_power(counts + 1, 0.75)
 
-    def start_step(self, step: int, batch: range) -> None:
+    def start_step(self, step: int, batch: range, device: torch.device) -> None:
         """The candidates follow from the seed and the whole batch, however that is divided."""
         if not self.was_used:
             note_once("the loss is an edited one, so it takes the full softmax, not --negatives")
@@ -84,8 +84,8 @@ class SampledSoftmax:
         _, targets = self.text.examples(settings.seed, batch, settings.context)
         rng = np.random.default_rng([settings.seed, step])
         candidates, offsets = choose_candidates(targets, self.weights, settings.negatives, rng)
-        self.candidates = to_device(candidates, self.device)
-        self.offsets = to_device(offsets, self.device)
+        self.candidates = to_device(candidates, device)
+        self.offsets = to_device(offsets, device)
 
     def loss(self, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """For x (B, T, D), the output layer's weight (V, D) and targets (B, T)."""
