@@ -1,23 +1,29 @@
-"""Score a model on its run's held-out text, or on any other."""
+"""Score a model on its run's held-out text or on any other, or look inside it."""
 
 import json
 import math
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import tyro
 
 from analysis import summary
+from analysis.inspection import MAX_TOKENS, inspect
+from analysis.page import HEAD, make_page
+from analysis.yardsticks import yardsticks
 from configs.flags import parse
 from configs.settings import Settings, one_of
-from data.corpus import prepare
+from data.batches import Tokens
+from data.corpus import Corpus, prepare
+from data.files import write_whole
 from data.layout import BEST, CONFIG, LAST
 from data.messages import UserError, note, progress
 from runtime import hardware
 from runtime.command import command
-from runtime.store.checkpoint import Checkpoint
+from runtime.store.checkpoint import Checkpoint, locate
 from runtime.store.options import read_run_settings
 from runtime.store.record import check_same_text, has_old_reader, read_record
 from runtime.training import evaluation
@@ -52,11 +58,16 @@ class Flags:
     """--no-fast leaves attention to torch's own choice of kernel."""
     allow_edits: tyro.conf.FlagCreatePairsOff[bool] = field(default=False, kw_only=True)
     """Open it even though model.py now gives other logits than when it was saved."""
+    explain: Path | None = field(default=None, kw_only=True)
+    """In place of the scores, write this HTML page of what the model does with the text's start."""
+    text: str | None = field(default=None, kw_only=True)
+    """The text for --explain, in place of --data or the held-out text."""
+    beside: str | None = field(default=None, kw_only=True)
+    """With --explain, another model, to show which of the two predicts each part better."""
 
 
-def evaluate(flags: Flags) -> dict[str, float]:
-    device = hardware.choose_device(flags.device)
-    opened = Checkpoint.open(flags.model)
+def _settings(flags: Flags, opened: Checkpoint) -> Settings:
+    """Those of the model's run, or else the flags' own."""
     folder = opened.folder.resolve()
     in_run = (
         re.fullmatch(rf"{BEST}|{LAST}|step-\d+", folder.name) and (folder.parent / CONFIG).exists()
@@ -81,21 +92,31 @@ def evaluate(flags: Flags) -> dict[str, float]:
     settings.check()
     if settings.context > opened.config.context:
         raise UserError(f"--context can be at most the model's {opened.config.context}")
-    own = settings.precision if settings.device == device else "fp32"
-    precision = hardware.choose_precision(
-        own if flags.precision == "auto" else flags.precision, device
-    )
+    return settings
 
+
+def _corpus(flags: Flags, opened: Checkpoint, settings: Settings) -> tuple[Corpus, Tokens]:
+    """And the part of it to score."""
     if flags.data:
         corpus = prepare(replace(settings, val_bytes=0), opened.tokenizer)
         for line in *corpus.notes, summary.describe_text(corpus):
             note(line)
-        tokens = corpus.train
-    else:
-        record = read_record(folder.parent)
-        corpus = prepare(settings, opened.tokenizer, old_reader=has_old_reader(record))
-        check_same_text(record, corpus, settings)
-        tokens = corpus.val
+        return corpus, corpus.train
+    record = read_record(opened.folder.resolve().parent)
+    corpus = prepare(settings, opened.tokenizer, old_reader=has_old_reader(record))
+    check_same_text(record, corpus, settings)
+    return corpus, corpus.val
+
+
+def evaluate(flags: Flags) -> dict[str, float]:
+    device = hardware.choose_device(flags.device)
+    opened = Checkpoint.open(flags.model)
+    settings = _settings(flags, opened)
+    own = settings.precision if settings.device == device else "fp32"
+    precision = hardware.choose_precision(
+        own if flags.precision == "auto" else flags.precision, device
+    )
+    corpus, tokens = _corpus(flags, opened, settings)
     hardware.tune_process(device)
     model = opened.load(device, allow_edits=flags.allow_edits)
     with (
@@ -113,15 +134,43 @@ def evaluate(flags: Flags) -> dict[str, float]:
         "tokens": tokens.scored,
         "bytes": tokens.scored_bytes,
         "context": settings.context,
-    }
+    } | ({} if flags.data else yardsticks(corpus))
+
+
+def explain(flags: Flags, path: Path) -> None:
+    if flags.json or (flags.data and flags.text is not None):
+        raise UserError("--explain takes no --json, and only one of --text and --data")
+    if path.exists() and not path.read_bytes().startswith(HEAD.encode()):
+        raise UserError(f"{path} would be lost; choose another name for --explain")
+    device = hardware.choose_device(flags.device)
+    names = [flags.model, *filter(None, [flags.beside])]
+    checkpoints, text = [Checkpoint.open(name) for name in names], flags.text
+    if text is None:
+        corpus, tokens = _corpus(flags, checkpoints[0], _settings(flags, checkpoints[0]))
+        text = corpus.tokenizer.decode(tokens.read(0, min(tokens.count, 2 * MAX_TOKENS)))
+    found, *other = (
+        inspect(opened.load(device, allow_edits=flags.allow_edits), opened.tokenizer, text)
+        for opened in checkpoints
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, make_page(found, names[0], (other[0], names[1]) if other else None).html)
+    note(f"Open {path} in a browser.")
 
 
 @command
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
+    if flags.explain:
+        explain(flags, flags.explain.expanduser())
+        return
+    if flags.text is not None or flags.beside:
+        raise UserError("--text and --beside need --explain")
     result = evaluate(flags)
-    if flags.json:
-        print(json.dumps(result))
+    if flags.json:  # With what the run found at its end.
+        record = {} if flags.data else read_record(locate(flags.model).resolve().parent)
+        print(
+            json.dumps(result | {n: record[n] for n in ("longest_copy", "advice") if n in record})
+        )
     else:
         for name, value in result.items():
             print(f"{name:11}{value:>12{',' if isinstance(value, int) else ',.4f'}}")

@@ -18,6 +18,7 @@ import sample
 from analysis import summary
 from analysis.endings import Stopped, explained
 from analysis.metrics import Metrics
+from analysis.review import add_yardsticks, review
 from configs.settings import Settings
 from data.corpus import prepare
 from data.messages import UserError, note, printable, progress
@@ -38,7 +39,7 @@ from runtime.store.code import STOCK
 from runtime.store.options import pretrained_tokenizer, read_options
 from runtime.store.run import Run, prepare_start
 from runtime.training import evaluation
-from runtime.training.embedding import start_from_text
+from runtime.training.embedding import refresh_from_text, start_from_text
 from runtime.training.optimizer import Optimizer, schedule
 from runtime.training.pacing import remaining_steps
 from runtime.training.sampled_softmax import SampledSoftmax
@@ -87,9 +88,12 @@ def train(
         # 4. The loop.
         with explained(run, quietly=bool(on_step)):  # If it ends early, this says how to go on.
             trainer = Trainer(run)
+            on_step = on_step or display(trainer, stack)  # With --init-from, it scores that model.
+            if settings.init_from and settings.refresh_embedding and not run.step:
+                refresh_from_text(model, corpus.train, settings.tokens, settings.seed)
             # Ctrl-C waits for the step's end. CPU threads sleep when other programs need a core.
             with job.deferring_signals(), sharing_cores(settings.device, settings.fast):
-                trainer.fit(on_step or display(trainer, stack))
+                trainer.fit(on_step)
     return run
 
 
@@ -254,6 +258,7 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
     """Say what the run chose, and return the function that moves its progress bar."""
     run = trainer.run
     note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
+    add_yardsticks(run)
     before = trainer.evaluate() if run.settings.init_from and not run.step else {}
     if before:
         note(summary.describe_scores("before", before))
@@ -279,19 +284,19 @@ def display(trainer: Trainer, stack: ExitStack) -> OnStep:
 
 
 def show_sample(run: Run) -> None:
-    """Print what the best checkpoint writes, or its answer to the first held-out question."""
+    """Print what the best checkpoint writes, or how it answers a question, and review the run."""
     best, settings = Checkpoint.open(run.folder), run.settings
     note(summary.describe_end(run))
     model, tokenizer = best.load(settings.device), best.tokenizer
     how = Sampling(max_new_tokens=128, seed=settings.seed, fast=settings.fast)
     if isinstance(run.corpus.val, Packed):
         question, _ = run.corpus.val.first_exchange()
-        pieces = [tokenizer.decode(question), *sample.continue_ids(model, tokenizer, question, how)]
+        text = "".join(sample.continue_ids(model, tokenizer, question, how))
     else:
-        pieces = [text for _, text in sample.stream(model, tokenizer, how)]
-    print(printable("".join(pieces).expandtabs()))
+        question, text = [], "".join(piece for _, piece in sample.stream(model, tokenizer, how))
+    print(printable((tokenizer.decode(question) + text).expandtabs()), flush=True)
     chat = ["--chat"] if run.corpus.chats else []
-    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}")
+    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}\n\n{review(run, text)}")
 
 
 def train_or_preview(

@@ -158,5 +158,6 @@ class Metrics(OldMetrics):
 
         if self.lines:
             with self._writing(PLOT) as path, replacing(path) as partial:
-                plot_run(self.lines, self.folder.resolve().name, partial)
+                others = self.run.record.get("yardsticks", {})
+                plot_run(self.lines, self.folder.resolve().name, partial, others)
         self.plotted = time.perf_counter()

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from analysis.yardsticks import NAMES
 from data.messages import printable
 from runtime.store.logs import Line, series
 
@@ -41,17 +42,26 @@ def save_figure(figure: Figure, path: Path, dpi: int) -> None:
         figure.savefig(path, dpi=dpi, format="png")
 
 
-def plot_run(lines: list[Line], name: str, path: Path) -> None:
-    figure = Figure(figsize=(7, 4.2))
-    figure.subplots_adjust(left=0.1, right=0.97, bottom=0.12, top=0.92)
+def plot_run(
+    lines: list[Line], name: str, path: Path, yardsticks: dict[str, float] | None = None
+) -> None:
+    figure = Figure(figsize=(7, 4.7))
+    figure.subplots_adjust(left=0.1, right=0.97, bottom=0.22, top=0.93)
     axes = figure.subplots()
     axes.plot(
         *series(lines, "train_loss"), color=COLOURS[0], lw=1, alpha=0.6, label="training batch"
     )
     axes.plot(*series(lines, "val_loss"), "o-", color=COLOURS[1], ms=4, label="held-out text")
+    if scored := [line for line in lines if line.get("val_loss") and line.get("val_bpb")]:
+        best = min(scored, key=lambda line: line["val_loss"])
+        label = f"best, at step {best['step']:,}: {best['val_bpb']:.2f} bits a byte"
+        axes.plot(best["step"], best["val_loss"], "*", color=COLOURS[4], ms=13, label=label)
+        for (key, bits), style in zip((yardsticks or {}).items(), cycle([":", "--", "-."])):
+            nats = bits * best["val_loss"] / best["val_bpb"]
+            axes.axhline(nats, color="0.4", lw=1, ls=style, label=f"{NAMES[key]}: {bits:.2f}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="lower center", ncols=3, fontsize=9)
     save_figure(figure, path, 130)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
-from configs.settings import Settings
+from configs.settings import Settings, read_config
 from data.corpus import Corpus
 from data.layout import cache_folder
 from data.messages import count, note, printable
@@ -104,7 +104,7 @@ def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> li
         and not settings.init_from
     ):
         found.append(
-            "under one token for each parameter leaves this model far from trained; "
+            "so few tokens leave a model of this size far from trained; "
             "--minutes picks the size that ends lowest in a given time"
         )
     if epochs > (MAX_EPOCHS * 1.2 if settings.dropout else 2 * FRESH_EPOCHS):
@@ -146,7 +146,7 @@ def describe_run(run: Run) -> str:
         f"data      {corpus.train.count:,} tokens in {documents}"
         f"{'' if settings.data else ' of the Python standard library'}, "
         f"{corpus.val.scored:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
-        f"{describe_text(corpus)}\n{_describe_cuts(run)}"
+        f"{describe_text(corpus)}\n{_describe_cuts(run)}{_describe_vocabulary(run)}"
         + "\n".join([plan, *_plan_warnings(settings, run.config, epochs)])
     )
 
@@ -159,6 +159,17 @@ def _describe_cuts(run: Run) -> str:
         f"warning: over 5% of the answers do not fit --context {context} with their questions, so "
         f"they are learnt from a part of them; --context {text.context_needed(1)} fits all, and "
         f"{needed} fits 95%\n"
+    )
+
+
+def _describe_vocabulary(run: Run) -> str:
+    settings, size = run.settings, run.corpus.tokenizer.size
+    afresh = Settings(**read_config("default")).tokens_to_learn(run.corpus.train.text.size)
+    if not settings.init_from or run.corpus.chats or afresh < 2 * size:
+        return ""
+    return (
+        f"warning: the model keeps its vocabulary of {size:,}, where this text suits {afresh:,}; "
+        "a new run, without --init-from, may well end lower\n"
     )
 
 

@@ -141,6 +141,9 @@ class OptimizationSettings:
     """Decides the initial weights, the batches, the negatives and the dropout."""
     init_from: str | None = None
     """Fine-tune this run, checkpoint folder or Hub model, keeping its shape and tokenizer."""
+    refresh_embedding: bool = field(default=False, kw_only=True)
+    """With --init-from, on a text of twice the run's tokens or more, first move the embedding half
+    way to what --embed-init would count from that text."""
 
 
 @dataclass(frozen=True)

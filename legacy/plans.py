@@ -4,7 +4,7 @@ from typing import Any
 
 # Settings that came later than plan.json, and later than --across. They are left out of what is
 # stored and digested while they are at their defaults.
-NEWER_THAN_ACROSS = {"fast", "negatives", "milestones", "fit_vocab"}
+NEWER_THAN_ACROSS = {"fast", "negatives", "milestones", "fit_vocab", "refresh_embedding"}
 NEWER_THAN_PLANS = {"split_on", "tokenizer", "size", "minutes"} | NEWER_THAN_ACROSS
 
 

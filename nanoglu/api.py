@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from analysis.inspection import inspect
+from analysis.page import Page, make_page
 from configs.settings import convert_types
 from data.messages import UserError
 from data.tokenizer import Tokenizer
@@ -52,6 +54,11 @@ class Loaded:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         sampling = _sampling("", **how)
         return "".join(answer(self.model, self.tokenizer, turns, sampling))
+
+    def explain(self, text: str, beside: "Loaded | None" = None) -> Page:
+        """The page of eval.py --explain. A notebook shows it, and its `html` is a whole file."""
+        other = (inspect(beside.model, beside.tokenizer, text), "the other") if beside else None
+        return make_page(inspect(self.model, self.tokenizer, text), "this model", other)
 
 
 def _sampling(prompt: str, stop: str | Sequence[str] = (), **how: Any) -> Sampling:

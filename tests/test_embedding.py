@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from helpers import TINY, column, random_model, refusal, train, words
 
 import train as train_command
-from data.batches import Tokens
 from data.corpus import prepare
-from runtime.store.options import read_options
+from runtime.store.options import read_options, read_run_settings
 from runtime.training import embedding
 
 
@@ -25,11 +24,8 @@ def test_tokens_with_like_neighbours_get_like_vectors():
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(5, (4000,), generator=generator) + 5 * (torch.arange(4000) % 4)
 
-    class Text(Tokens):  # a token of the first five, then one of the second five, and so on
-        count = len(ids)
-
-        def read(self, start, length):
-            return ids[start : start + length].numpy()
+    class Text:  # a token of the first five, then one of the second five, and so on
+        spread_sample = ids.numpy
 
     vectors = F.normalize(embedding.token_vectors(Text(), 20, 16, seed=0))
     kind = torch.arange(20) // 5
@@ -81,3 +77,15 @@ def test_a_model_with_parts_of_its_own_is_left_as_it_was(name, text, capsys):
 def test_only_a_head_start_changes_the_default_learning_rate(flags, random, counted):
     rates = [read_options(words(flags, "--embed-init", n))[0].lr for n in (0, 4.5)]
     assert rates == [random, counted]
+
+
+def test_ones_own_run_goes_on_by_the_default_recipe_and_ends_lower_than_by_fine_tuning():
+    first = "--dim 48 --layers 1 --context 32 --vocab-size 1000 --max-bytes 300000 --val-bytes 9000"
+    train_command.main(words(first, "--steps 20 --out first"))
+    ways = {"on": "", "plain": "--no-refresh-embedding", "tuned": "--config finetune"}
+    for name, flags in ways.items():
+        more = "--max-bytes 900000 --val-bytes 9000 --steps 20 --batch-size 16 --init-from first"
+        train_command.main(words(more, flags, "--out", name))
+    on, plain, tuned = (column(name, "val_loss")[-1] for name in ways)
+    assert on < plain < tuned
+    assert read_run_settings(Path("on")).optimizer == "muon"

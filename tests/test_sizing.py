@@ -134,7 +134,7 @@ def test_a_dry_run_foretells_the_epochs_and_warns_of_a_plan_that_is_far_off(text
     assert foretold == pytest.approx(epochs(), rel=0.05)
     train_command.main(words("--dim 1024 --layers 16 --dry-run"))
     out, err = capsys.readouterr()
-    assert "under one token for each parameter" in err and re.search(r"time +about \d", out)
+    assert "far from trained" in err and re.search(r"time +about \d", out)
     train_command.main(["--dry-run"])
     assert "warning" not in capsys.readouterr().err
 

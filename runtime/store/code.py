@@ -20,7 +20,8 @@ from runtime.fast import edits
 STOCK = "stock"  # It is also the version of runs and comparisons that record none.
 UNRECORDED = "unrecorded"  # the code of steps that an earlier release trained
 # Training imports these, but they decide no numbers.
-REPORTING = "analysis.summary", "analysis.endings", "analysis.metrics", "sample", "legacy"
+REPORTING = {"analysis.summary", "analysis.endings", "analysis.metrics", "analysis.review"}
+REPORTING |= {"sample", "legacy"}
 
 
 def source_of(model_class: type[Llama]) -> str:
@@ -75,7 +76,7 @@ def training_sources(root: Path) -> dict[str, str]:
     waiting = [["train"]]
     while waiting:
         parts = waiting.pop()
-        if {parts[0], ".".join(parts[:2])} & set(REPORTING):
+        if {parts[0], ".".join(parts[:2])} & REPORTING:
             continue
         stems = ("/".join(parts[:n]) for n in range(1, len(parts) + 1))
         for name in {stem + end for stem in stems for end in (".py", "/__init__.py")} - seen:

@@ -1,7 +1,7 @@
 """A run's settings, from layers of plain dicts. Each layer overrides those before it:
 
 1. the defaults in configs/settings.py
-2. the `default` preset or, for --init-from, the `finetune` preset and that model's shape
+2. the `default` preset or, to fine-tune a published model, `finetune`; and --init-from's shape
 3. what --size and --minutes choose
 4. the file or preset that --config names, which takes the place of the `default` preset
 5. the flags
@@ -31,14 +31,16 @@ from configs.settings import (
 from data.layout import CONFIG
 from data.messages import UserError
 from data.readers.finding import absolute
-from data.tokenizer import Tokenizer
+from data.tokenizer import OwnTokenizer, Tokenizer
 from legacy import old_names
 from model import FFNS, ModelConfig
 from runtime import hardware
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.record import read_record
+from runtime.store.tensors import read_metadata
 from runtime.training import autosize, trackers
 from runtime.training.optimizer import default_lr
+from runtime.training.sizing import SHORT_RUN
 
 SHAPE = ("ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta")
 TRAINED_TOKENIZERS = "bpe", "chars"
@@ -64,12 +66,15 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
 
     name = config or preset
     base, file = (read_config(name), {}) if name == "default" else ({}, read_config(name))
-    if base and flags.get("steps", 0) > base["steps"]:  # Evaluating must not take over a long run.
-        base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])
     start = None
     if source := (file | flags).get("init_from"):
         start = Checkpoint.open(source)
-        base, file = _finetuning_layer(start.config), file if config else {}
+        # A model with our tokenizer was trained here, and goes on much as it began.
+        is_ours = isinstance(start.tokenizer, OwnTokenizer)
+        going_on = is_ours and preset == "default" and config != "finetune"
+        base, file = _starting_layer(start, going_on), file if config else {}
+    if "fit_vocab" in base and flags.get("steps", 0) > base["steps"]:  # from the default preset
+        base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])  # or scoring takes over
     if "vocab_size" in flags:  # A size that is asked for is meant, whatever a preset would fit.
         flags = {"fit_vocab": False} | flags
     settings = Settings(**base | file | flags)
@@ -81,6 +86,8 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
     fixed = flags.keys() | (file.keys() - replaced)
     if start:
         _check_finetuning(settings, start.config, flags)
+        if going_on and _is_young(start) and not settings.lr:
+            settings = replace(settings, lr=default_lr(replace(settings, init_from=None)))
         return resolve(settings, fixed | (autosize.CHOSEN - {"steps"}), start.tokenizer), False
     if tokenizer := pretrained_tokenizer(settings):
         settings, fixed = replace(settings, vocab_size=tokenizer.size), fixed | {"vocab_size"}
@@ -127,9 +134,19 @@ def pretrained_tokenizer(settings: Settings) -> Tokenizer | None:
         raise UserError(f"--tokenizer takes bpe, chars or a model: {error}") from error
 
 
-def _finetuning_layer(config: ModelConfig) -> dict[str, Any]:
-    values = read_config("finetune") | shape_of(config) | {"vocab_size": config.vocab_size}
-    return values | {"context": min(values["context"], config.context)}
+def _is_young(start: Checkpoint) -> bool:
+    """Whether it has trained so briefly that it has little to lose by large updates."""
+    step = read_metadata(start.weight_files()[0]).get("step")
+    return isinstance(step, int) and step <= SHORT_RUN
+
+
+def _starting_layer(start: Checkpoint, going_on: bool) -> dict[str, Any]:
+    values, config = read_config("finetune"), start.config
+    context = min(values["context"], config.context)
+    if going_on:
+        values = read_config("default") | {"embed_init": 0.0, "fit_vocab": False}
+        values["refresh_embedding"] = _is_young(start)
+    return values | shape_of(config) | {"vocab_size": config.vocab_size, "context": context}
 
 
 def _check_finetuning(settings: Settings, config: ModelConfig, flags: dict[str, Any]) -> None:

@@ -84,5 +84,6 @@ def check_same_text(record: Record, corpus: Corpus, settings: Settings) -> None:
             origin = ", ".join(map(hide_secrets, names)) or "the standard library"
             raise UserError(
                 f"the {name} text from {origin} has changed: "
-                f"it was {amount(record['texts'][name])} and is {amount(now)}"
+                f"it was {amount(record['texts'][name])} and is {amount(now)}; to train the model "
+                "further on other text, start a new run with --init-from"
             )

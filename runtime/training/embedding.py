@@ -64,3 +64,23 @@ def start_from_text(model: Llama, text: Tokens, length: float, seed: int) -> Non
             weights[name].add_(vectors)
     # With gains of one sign, each token would begin by predicting itself, and be sure of it.
     gain.mul_(min(1, 1.5 / length) * (-1) ** torch.arange(len(gain)))
+
+
+@torch.no_grad()
+def refresh_from_text(model: Llama, text: Tokens, tokens: int, seed: int) -> None:
+    """Give a briefly trained model the same head start on new text, for a run of `tokens`."""
+    if text.count < 2 * tokens:  # It would learn a smaller text by heart, and forget the old one.
+        return
+    tables = [
+        table
+        for name, table in model.named_parameters()
+        if name in ("embed_tokens.weight", "lm_head.weight")
+    ]
+    for table in tables:
+        old = table.cpu()
+        vectors = token_vectors(text, len(old), old.shape[1], seed)
+        # Their axes mean nothing, so turn them to lie closest to the embedding (Procrustes).
+        u, _, vh = torch.linalg.svd(vectors.T @ old)
+        new = vectors @ u @ vh * (old.norm() / vectors.norm())
+        occurs = torch.from_numpy(np.bincount(text.spread_sample(), minlength=len(old)) > 0)
+        table.copy_(old.lerp(new, 0.5 * occurs[:, None].to(old)))

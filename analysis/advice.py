@@ -1,0 +1,41 @@
+"""What would help a finished run most: more text, more steps or a larger model.
+
+`python -m benchmarks.advice` checks the rule by doing all three.
+"""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+from configs.settings import Settings
+from runtime.store.logs import Line, series
+
+TEXT, STEPS, SIZE = "more text", "more steps", "a larger model"
+GAP = 0.25  # nats a token between held-out and training text, from which a model is memorising
+TOKENS_A_PARAMETER = 20  # outside the embedding; with more, the model is what holds a run back
+
+
+class Signs(NamedTuple):
+    gap: float  # the last held-out loss, less the training loss of the last tenth of the steps
+    epochs: float
+    tokens_a_parameter: float
+
+
+def read_signs(lines: list[Line], tokens: int, epoch_tokens: int, parameters: int) -> Signs:
+    held_out, training = series(lines, "val_loss")[1], series(lines, "train_loss")[1]
+    gap = held_out[-1] - fmean(training[-max(3, len(training) // 10) :])
+    return Signs(gap, tokens / epoch_tokens, tokens / parameters)
+
+
+def choose(signs: Signs) -> str:
+    if signs.epochs > 0.5 and signs.gap > GAP:
+        return TEXT
+    return STEPS if signs.tokens_a_parameter < TOKENS_A_PARAMETER else SIZE
+
+
+def flags_for(advice: str, settings: Settings) -> list[str]:
+    """Twice the steps, or about twice the parameters outside the embedding."""
+    if advice == STEPS:
+        return ["--steps", str(2 * settings.steps)]
+    unit = 2 * settings.heads
+    return ["--dim", str(unit * math.ceil(1.4 * settings.dim / unit))]
