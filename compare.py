@@ -277,8 +277,8 @@ def main(argv: list[str]) -> None:
         _report_on_runs(rest, flags, argv)
         return
     given = parse_given(rest, preset="compare")
-    if flags.against:  # An edit to the loss would turn the sampled softmax off on one side only.
-        given = {"negatives": 0} | given
+    if flags.against:  # An edited loss, or older code, would do without these on one side only.
+        given = {"negatives": 0, "fit_vocab": False} | given
     typed = as_typed(given)
     device = hardware.choose_device(typed.device)
     job = Job(device, hardware.choose_precision(typed.precision, device))

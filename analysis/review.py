@@ -7,11 +7,12 @@ from contextlib import suppress
 from analysis import advice
 from analysis.summary import outside_embedding
 from analysis.yardsticks import BLOCK, NAMES, SEARCHED_BLOCKS, longest_copy, yardsticks
+from configs.settings import Settings
 from data.layout import CONFIG
-from data.messages import UserError, count, printable
+from data.messages import UserError, count
 from runtime.command import command_line, short
 from runtime.store.folders import locked
-from runtime.store.logs import read_log
+from runtime.store.logs import Line, read_log, series
 from runtime.store.record import write_record
 from runtime.store.run import Run
 
@@ -32,7 +33,7 @@ def _describe_result(run: Run) -> str:
         return result
     scores = ", ".join(f"{NAMES[name]} {score:.2f}" for name, score in others.items())
     if unbeaten := [NAMES[name] for name, score in others.items() if score <= best]:
-        return f"{result} That is weak: it does not beat {unbeaten[-1]} ({scores})."
+        return f"{result} That is weak: it does not beat {' or '.join(unbeaten)} ({scores})."
     return f"{result} That is good: it beats all the simple methods ({scores})."
 
 
@@ -46,47 +47,58 @@ def _describe_copy(run: Run, tokens: int, passage: str) -> str:
     )
 
 
-def _describe_advice(run: Run, chosen: str, signs: advice.Signs) -> tuple[str, str]:
-    """The reason, and the command."""
+def _reason(chosen: str, signs: advice.Signs, settings: Settings) -> str:
     if chosen == advice.TEXT:
-        reason = (
-            f"After {signs.epochs:.1f} epochs it does {signs.gap:.1f} nats a token better on its "
-            "training text than on held-out text, so it is learning that by heart."
+        differs = ", or the held-out text is of another kind" if settings.val_data else ""
+        return (
+            f"After {signs.epochs:.1f} epochs its loss is {signs.gap:.1f} nats lower on its "
+            f"training text than on held-out text: it is starting to learn that by heart{differs}."
         )
-        sources = (short(s) if os.path.isabs(s) else s for s in run.settings.shown()["data"])
-        flags = ["--data", *sources, "MORE_TEXT"]
-    else:
-        verdict = "few" if chosen == advice.STEPS else "plenty"
-        reason = (
-            f"It has trained on {signs.tokens_a_parameter:,.1f} tokens for each parameter outside "
-            f"the embedding, which is {verdict}."
-        )
-        flags = advice.flags_for(chosen, run.settings)
+    if settings.init_from:
+        return "It shows no sign of running out of text."
+    return (
+        f"It has trained on {signs.tokens_a_parameter:,.1f} tokens for each parameter outside the "
+        f"embedding, which is {'few' if chosen == advice.STEPS else 'plenty'}."
+    )
+
+
+def _flags_for_more_text(run: Run) -> list[str]:
+    settings = run.settings
+    if any("--max-bytes" in line for line in run.corpus.notes) and settings.max_bytes:
+        return ["--max-bytes", str(2 * settings.max_bytes)]
+    sources = [short(s) if os.path.isabs(s) else s for s in settings.shown()["data"]]
+    uncapped = ["--max-bytes", "None"] if settings.max_bytes else []
+    return ["--data", *sources, "MORE_TEXT" if sources else "A_LARGER_TEXT", *uncapped]
+
+
+def _advise(run: Run, lines: list[Line]) -> tuple[str, str]:
+    """What would help most and why, and the command."""
+    settings, parameters = run.settings, outside_embedding(run.config, run.record["parameters"])
+    signs = advice.read_signs(lines, settings.tokens, run.record["epoch_tokens"], parameters)
+    chosen = advice.choose(signs)
+    if settings.init_from and chosen == advice.SIZE:  # --init-from fixes the size.
+        chosen = advice.STEPS
+    run.record["advice"] = chosen
+    flags = (
+        _flags_for_more_text(run) if chosen == advice.TEXT else advice.flags_for(chosen, settings)
+    )
     command = command_line("train", "--config", short(run.folder / CONFIG), *flags)
-    return f"{chosen.capitalize()} would help most. {reason}", command
+    return f"{chosen.capitalize()} would help most. {_reason(chosen, signs, settings)}", command
 
 
 def review(run: Run, sample: str) -> str:
     """It also adds its findings to run.json."""
-    copied = longest_copy(run.corpus.tokenizer.encode_passages([sample])[0], run.corpus.train)
-    passage = run.corpus.tokenizer.decode(copied)
-    parameters = outside_embedding(run.config, run.record["parameters"])
-    counts = run.settings.tokens, run.record["epoch_tokens"], parameters
-    signs = advice.read_signs(read_log(run.folder), *counts)
-    chosen = advice.choose(signs)
-    if run.settings.init_from and chosen == advice.SIZE:  # --init-from fixes the size.
-        chosen = advice.STEPS
-    run.record |= {"longest_copy": {"tokens": len(copied), "text": passage}, "advice": chosen}
+    tokenizer, lines, command = run.corpus.tokenizer, read_log(run.folder), ""
+    copied = longest_copy(tokenizer.encode_passages([sample])[0], run.corpus.train)
+    run.record["longest_copy"] = {"tokens": len(copied), "text": tokenizer.decode(copied)}
+    parts = {"result": _describe_result(run)} if run.best_scores else {}
+    parts["copying"] = _describe_copy(run, len(copied), tokenizer.decode(copied))
+    if series(lines, "val_loss")[1]:  # The log may have been deleted.
+        parts["next"], command = _advise(run, lines)
     with suppress(OSError, UserError), locked(run.folder):  # A full disk costs only the figures.
         write_record(run.folder, run.record)
-    reason, command = _describe_advice(run, chosen, signs)
-    parts = {
-        "result": _describe_result(run),
-        "copying": _describe_copy(run, len(copied), passage),
-        "next": reason,
-    }
-    lines = [
+    paragraphs = (
         textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10)
         for label, text in parts.items()
-    ]
-    return printable("\n".join([*lines, f"{'':10}{command}"]))
+    )
+    return "\n".join([*paragraphs, f"{'':10}{command}"])

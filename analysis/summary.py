@@ -39,6 +39,9 @@ def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
 
 
 def describe_dry_run(settings: Settings) -> str:
+    seen = _preview(settings)
+    if settings.fit_vocab:
+        settings = replace(settings, vocab_size=seen.vocab_size)
     config = settings.model_config()
     tokens, flops = settings.tokens, as_scored(config, settings).flops_per_token
     fixed, each = hardware.memory_needed(settings, config)
@@ -51,7 +54,7 @@ def describe_dry_run(settings: Settings) -> str:
         f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
         f"{count(rows, 'sequence')} at a time\n"
         f"time      about {timing.duration(timing.expected_seconds(settings, config))} in one "
-        f"process on this {settings.device}, without compiling\n{_describe_preview(settings)}"
+        f"process on this {settings.device}, without compiling\n{_describe_preview(settings, seen)}"
     )
 
 
@@ -61,15 +64,19 @@ def _quoted(shapes: str, document: str) -> str:
     return printable("\n".join([f"text      {shapes}", *shown]).replace("\t", "    "))
 
 
-def _describe_preview(settings: Settings) -> str:
-    config, source = settings.model_config(), settings.init_from
+def _preview(settings: Settings) -> Preview:
+    source = settings.init_from
     tokenizer = Checkpoint.open(source).tokenizer if source else pretrained_tokenizer(settings)
     try:
-        seen = preview(settings, tokenizer)
+        return preview(settings, tokenizer)
     except Dropped as error:  # a plan may be made where the text is out of reach
         if isinstance(error, Refused):
             raise
-        seen = Preview(f"not seen: {error}", "", [], 0, False, config.vocab_size)
+        return Preview(f"not seen: {error}", "", [], 0, False, settings.vocab_size)
+
+
+def _describe_preview(settings: Settings, seen: Preview) -> str:
+    config = settings.model_config()
     epochs = settings.tokens / seen.tokens if seen.tokens else 0
     bound = (
         f"{'about' if seen.whole else 'at most'} {epochs:,.2f} epochs"

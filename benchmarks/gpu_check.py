@@ -24,6 +24,7 @@ from runtime import hardware
 from runtime.command import ROOT, command
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
+SMALL += " --negatives 0"  # as in the large preset
 # The seconds after the start by which each part must end, so that time left over is passed on.
 PARTS = {"tests": 240, "ours": 360, "theirs": 470}
 # What the profiler records when the host waits for a result.

@@ -71,9 +71,7 @@ def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache_nor_left_in_it(clon
 def test_an_edit_that_does_nothing_or_touches_the_scoring_gets_a_warning(clone):
     clone.commit()
     clone.edit(("batch_size = 64", "batch_size = 8"), file="configs/compare.toml")
-    clone.edit(
-        ("BATCH_TOKENS = 2048", "BATCH_TOKENS = 1024 * 2"), file="runtime/training/evaluation.py"
-    )
+    clone.edit(("= 2048, 2**23", "= 1024 * 2, 2**23"), file="runtime/training/evaluation.py")
     out = clone.compare("--against HEAD").out
     assert all(
         said in out for said in ("took no effect", "scores itself", "whatever the diff says")

@@ -110,3 +110,11 @@ def test_a_resume_on_other_text_names_init_from(text):
     Path("other.txt").write_text(prose(20_000, seed=1))
     run = train(text, "run", "--steps 2")
     assert "--init-from" in refusal(resume, run, "--steps 4 --data other.txt")
+
+
+def test_a_capped_text_is_told_to_raise_the_cap_and_a_lost_log_gives_no_advice(text, capsys):
+    run = train(text, "run", "--steps 60 --max-bytes 1500")
+    assert capsys.readouterr().err.endswith("--max-bytes 3000\n")
+    (run / "metrics.jsonl").unlink()
+    resume(run)
+    assert "would help" not in capsys.readouterr().err

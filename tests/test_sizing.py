@@ -197,3 +197,22 @@ def test_a_small_text_gets_a_smaller_vocabulary_unless_one_is_asked_for():
     assert 1000 < small < 2000 and learnt("--max-bytes 600000") > 2 * small
     assert learnt("--max-bytes 150000 --vocab-size 3000") == 3000
     assert learnt("--max-bytes 150000 --size 2M") == small
+
+
+def test_a_fitted_vocabulary_outlasts_sizing_a_dry_run_and_init_from(trained, capsys):
+    flags = "--max-bytes 60000 --dim 24 --layers 1 --heads 2 --context 16 --steps 1"
+    train_command.main(words(flags, "--out run"))
+    record = json.loads(Path("run/run.json").read_text())
+    again = read_options(words("--config run/config.toml --minutes 0.1"))[0]
+    assert again.vocab_size == record["vocab_size"] < 1000
+    assert read_options(words("--config run/config.toml --init-from run"))[0].init_from
+    train_command.main(words(flags, "--dry-run"))
+    assert f"model     {record['parameters']:,}" in capsys.readouterr().out
+    borrowed = read_options(words("--max-bytes 3000 --size 0.5M --tokenizer run"))[0]
+    assert borrowed.vocab_size == record["vocab_size"]
+
+
+def test_a_stored_fine_tuning_gains_nothing_from_the_default_preset(trained):
+    Path("old.toml").write_text(f"init_from = '{trained}'")
+    chosen, _ = read_options(["--config", "old.toml"])
+    assert (chosen.optimizer, chosen.negatives, chosen.refresh_embedding) == ("adamw", 0, False)

@@ -71,8 +71,10 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
         start = Checkpoint.open(source)
         # A model with our tokenizer was trained here, and goes on much as it began.
         is_ours = isinstance(start.tokenizer, OwnTokenizer)
-        going_on = is_ours and preset == "default" and config != "finetune"
+        going_on = is_ours and preset == "default" and config in (None, "default")
         base, file = _starting_layer(start, going_on), file if config else {}
+        if file.get("fit_vocab"):  # Its size is only a ceiling, and the model has settled that.
+            file["vocab_size"] = start.config.vocab_size
     if "fit_vocab" in base and flags.get("steps", 0) > base["steps"]:  # from the default preset
         base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])  # or scoring takes over
     if "vocab_size" in flags:  # A size that is asked for is meant, whatever a preset would fit.

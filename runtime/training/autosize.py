@@ -38,7 +38,8 @@ class Planner:
         # These stand until the text is read, and for a dry run that cannot see all of it.
         self.text_tokens, self.held_out = math.inf, settings.val_bytes / 3.5
         self.vocab_size: int | None = None
-        self.fits_vocabulary = settings.fit_vocab or "vocab_size" not in self.fixed
+        is_free = settings.fit_vocab or "vocab_size" not in self.fixed
+        self.fits_vocabulary = is_free and not tokenizer
 
     def set(self, **values: Any) -> None:
         self.settings = replace(self.settings, **values | self.fixed)
@@ -94,6 +95,8 @@ class Planner:
             corpus = prepare(settings, self.tokenizer)
         asked = settings.tokens_to_learn(corpus.train.text.size)
         self.settings = replace(settings, vocab_size=asked, fit_vocab=False)
+        if "vocab_size" in self.fixed:
+            self.fixed["vocab_size"] = asked
         if isinstance(corpus.train, Packed):  # An answer needs its question in view.
             needed = min(32 * math.ceil(corpus.train.context_needed() / 32), MAX_CHOSEN_CONTEXT)
             self.set(context=max(settings.context, needed))
