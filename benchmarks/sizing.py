@@ -1,4 +1,4 @@
-"""Check the rules of --minutes and --size against their neighbours, and refit the best size.
+"""Check the rules of --minutes and --size against their neighbours.
 
 python -m benchmarks.sizing --minutes 1 4 --sizes 0.4M [--name novels --data novels/]
 
@@ -15,8 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from benchmarks.measure import describe_machine, seconds, table
 from configs.flags import parse
 from configs.settings import parse_size
@@ -27,7 +25,6 @@ from runtime.store.record import read_record
 from runtime.training import sizing
 
 RESULTS = Path(__file__).with_name("sizing.jsonl")
-FITTED_ON = "default"
 Row = dict[str, Any]
 
 
@@ -35,7 +32,7 @@ Row = dict[str, Any]
 class Flags:
     """Train at half and twice what the rules choose. With no flags, print the results so far."""
 
-    name: str = FITTED_ON
+    name: str = "default"
     """What the results call the text."""
     data: tuple[str, ...] = ()
     minutes: tuple[float, ...] = ()
@@ -72,7 +69,6 @@ def measure(flags: Flags, case: str, factor: float, argv: str) -> Row:
         }
         row |= {
             "parameters": read_record(run)["parameters"],
-            "flops": settings.tokens * settings.model_config().flops_per_token,
             "seconds": round(took, 1),
             **{name: round(last[name], 4) for name in ("val_loss", "val_bpb")},
             "machine": describe_machine(),
@@ -82,20 +78,11 @@ def measure(flags: Flags, case: str, factor: float, argv: str) -> Row:
     return row
 
 
-def best_size(rows: list[Row]) -> float:
-    """The lowest point of a parabola in the logarithm of the size, within those that were run."""
-    sizes = np.log([row["parameters"] for row in rows])
-    grid = np.linspace(sizes.min(), sizes.max(), 200)
-    curve = np.polyval(np.polyfit(sizes, [row["val_bpb"] for row in rows], 2), grid)
-    return float(np.exp(grid[curve.argmin()]))
-
-
 def report() -> str:
     cases: dict[tuple[str, str], dict[float, Row]] = defaultdict(dict)
     for row in stored():
         cases[row["text"], row["case"]][row["factor"]] = row
     lines = [["text", "case", "chosen", "half", "as chosen", "twice", "took, s"]]
-    points = []
     for (text, case), rows in cases.items():
         timed, own = case.endswith("minutes"), rows[1]
         chosen = f"{own['parameters']:,} parameters" if timed else f"lr {own['lr']:g}"
@@ -103,18 +90,7 @@ def report() -> str:
         losses = [f"{rows[n][score]:.4f}" if n in rows else "" for n in (0.5, 1, 2)]
         took = " ".join(f"{rows[n]['seconds']:.0f}" for n in (0.5, 1, 2) if n in rows)
         lines.append([text, case, chosen, *losses, took])
-        if timed and text == FITTED_ON and rows.keys() >= {0.5, 2}:
-            best = best_size([rows[0.5], own, rows[2]])
-            points.append((np.log(own["flops"] / 1e13), np.log(best)))
-    fit = "too few times to fit"
-    if len(points) > 1:
-        flops, sizes = np.array(points).T
-        power, level = np.polyfit(flops, sizes, 1)
-        held = np.exp(np.mean(sizes - sizing.BEST_SIZE[1] * flops))
-        fit = f"BEST_SIZE fits as {np.exp(level):.3g}, {power:.2f}; with its own power, {held:.3g}"
-    return (
-        f"{table(*lines)}\n\nSizes are in bits a byte, and learning rates in nats a token.\n{fit}"
-    )
+    return f"{table(*lines)}\n\nSizes are in bits a byte, and learning rates in nats a token."
 
 
 @command
@@ -122,12 +98,16 @@ def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
     for minutes in flags.minutes:
         case, timed = f"{minutes:g} minutes", f"--minutes {minutes}"
-        size = measure(flags, case, 1, timed)["parameters"]
-        for factor in 0.5, 2:
-            measure(flags, case, factor, f"{timed} --size {factor * size}")
+        chosen = measure(flags, case, 1, timed)
+        same = f"{timed} --layers {chosen['layers']} --vocab-size {chosen['vocab_size']}"
+        for factor in 0.5, 2:  # of the parameters outside the embedding
+            measure(
+                flags, case, factor, f"{same} --dim {8 * round(chosen['dim'] * factor**0.5 / 8)}"
+            )
     for size in flags.sizes:
         batch = max(1, 2048 // sizing.outline(parse_size(size))["context"])
         sized = f"--size {size} --batch-size {batch} --steps {flags.steps} --eval-every 1000000"
+        sized += " --negatives 0"
         for optimizer in flags.optimizers:
             case = f"{size} {optimizer}, {flags.steps} steps"
             own = f"{sized} --optimizer {optimizer}"

@@ -1,6 +1,6 @@
 """The rules behind --size and --minutes.
 
-`python -m benchmarks.sizing` measures what they rest on and refits BEST_SIZE. Above a few million
+`python -m benchmarks.sizing` checks them against their neighbours. Above a few million
 parameters they are extrapolated towards published models; docs/performance.md says which.
 """
 
