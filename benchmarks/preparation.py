@@ -39,7 +39,10 @@ def preparing(folder: Path) -> tuple[float, float]:
 
 
 def training(folder: Path) -> tuple[float, float]:
-    """The time from before importing torch to the end of the first step, and the peak memory."""
+    """The time from before importing torch to the end of the first step, and the peak memory.
+
+    The default preset has another vocabulary than `preparing`, so this prepares the text again.
+    """
     start, ends = time.perf_counter(), []
     from runtime.store.options import read_options
     from train import train
@@ -62,7 +65,7 @@ def tokenizing(folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     small = int(sys.argv[1]) if sys.argv[1:] else 50
-    rows = [["", "MB", "prepare s", "peak MB", "again, to step 1 s", "training peak MB"]]
+    rows = [["", "MB", "prepare s", "peak MB", "to step 1 s", "training peak MB"]]
     for layout in LAYOUTS:
         for megabytes in small, 10 * small:
             with TemporaryDirectory() as scratch:

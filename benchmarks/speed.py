@@ -4,7 +4,9 @@ import json
 import shutil
 import statistics
 import subprocess
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -148,7 +150,8 @@ def their_decoding(run: Path, turns: Turns) -> Row:
 
 def llama_cpp_decoding(run: Path, turns: Turns) -> Row:
     """By llama-bench's own clock, which leaves out loading the model and also sampling."""
-    export.main([str(run), "--out", str(file := run / "model.gguf")])
+    with redirect_stdout(sys.stderr):
+        export.main([str(run), "--out", str(file := run / "model.gguf")])
     flags = f"-p 0 -n {NEW_TOKENS} -t {torch.get_num_threads()} -r 1 -o json".split()
     speeds = []
     for _ in range(2 + DECODINGS):

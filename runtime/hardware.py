@@ -176,7 +176,10 @@ def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -
     activation = 4 if settings.precision == "fp32" else 2
     hidden = (4 if config.gated else 2) * config.width
     layer = 16 * config.dim + activation * (8 * config.dim + hidden)
-    token = config.layers * layer + 14 * config.vocab_size
+    scored = config.vocab_size
+    if settings.negatives:  # A sampled softmax scores the batch's targets and those.
+        scored = min(scored, settings.batch_size * settings.context + settings.negatives)
+    token = config.layers * layer + 14 * scored
     buckets = 4 if processes > 1 else 0  # DDP's own copy of the gradients
     return (18 + buckets) * config.parameters, token * settings.context
 

@@ -63,4 +63,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-").strip("?") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace("'", "").strip("?")
+                for heading in headings
+            ]

@@ -43,6 +43,7 @@ from runtime.store.saver import Saver
 from runtime.store.tensors import read_both, read_metadata, read_tensors
 from runtime.training import trackers
 from runtime.training.optimizer import Optimizer
+from runtime.training.sampled_softmax import as_scored
 
 
 def saved_step(run: Path) -> int:
@@ -168,7 +169,8 @@ class Run(OldRun):
         )
         with job.together():
             self.settings = replace(
-                settings, compile=hardware.choose_compile(settings, self.config)
+                settings,
+                compile=hardware.choose_compile(settings, as_scored(self.config, settings)),
             )
             self.record = make_record(self.config, self.corpus) | {
                 "parameters": sum(p.numel() for p in self.model.parameters()),
