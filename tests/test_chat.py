@@ -31,7 +31,7 @@ from huggingface_hub import list_repo_tree, model_info
 from huggingface_hub.errors import HfHubHTTPError
 from hypothesis import given
 from hypothesis import strategies as st
-from test_export import llama_cpp, needs_llama_cpp
+from test_export import greedy_completion, needs_llama_cpp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import eval as eval_command
@@ -193,8 +193,9 @@ def test_it_answers_turn_after_turn_and_stops_each_time(chatty, trained, capsys,
 @needs_llama_cpp
 def test_llama_cpp_chats_with_the_exported_file(chatty):
     export.main(words(chatty, "--out a.gguf"))
-    said = llama_cpp("llama-completion", PAIRS[1][0], "-cnv --jinja -st --temp 0 -t 1 -n 40")
-    assert said.count("It is") == 1 and PAIRS[1][1] in said
+    theirs, _ = greedy_completion(PAIRS[1][0], 40, "-cnv --jinja -st")
+    said = AutoTokenizer.from_pretrained(chatty / "best").decode(list(theirs))
+    assert said.count("It is") == 1 and said.endswith(PAIRS[1][1])
 
 
 def test_fine_tuning_keeps_the_template_and_every_end_token(trained, talks, capsys):
@@ -372,7 +373,8 @@ def test_an_answer_that_begins_with_a_dash_is_the_same_everywhere():
     ids = AutoModelForCausalLM.from_pretrained(run / "best").generate(**asked, max_new_tokens=40)
     assert tokenizer.decode(ids[0, asked.input_ids.shape[1] : -1]) == answer
     export.main(words(run, "--out a.gguf"))
-    assert answer in llama_cpp("llama-completion", question, "-cnv --jinja -st --temp 0 -t 1 -n 40")
+    theirs, _ = greedy_completion(question, 40, "-cnv --jinja -st")
+    assert list(theirs) == ids[0, :-1].tolist()
 
 
 def test_a_held_out_score_does_not_depend_on_the_order_of_the_rows(chatty):

@@ -29,9 +29,9 @@ def llama_cpp(program, prompt, flags):
     return subprocess.run(command, **options).stdout.decode(errors="replace")
 
 
-def greedy_completion(prompt, length):
+def greedy_completion(prompt, length, mode="-no-cnv"):
     """llama.cpp's ids, from its saved state, and its text, which it can cut short as it exits."""
-    flags = "-no-cnv --temp 0 -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
+    flags = f"{mode} --temp 0 -t 1 -c 256 -ctk f32 -ctv f32 -fa off"
     flags += f" --prompt-cache state --prompt-cache-all -n {length + 1}"  # the last is not saved
     printed = llama_cpp("llama-completion", prompt, flags).partition("\nmain: saving")[0]
     state = Path("state").read_bytes()
