@@ -116,8 +116,9 @@ def train_variants(
 
     bar: Any
     with progress("comparing", 0, "step", smoothing=0.0) as bar:
-        tuned = [(name,) for name in variants if flags.lrs]
-        for (name,), losses in zip(tuned, each(tune, tuned), strict=True):
+        tuned = [name for name in variants if flags.lrs]
+        trials = dict(zip(tuned, each(tune, [(name,) for name in tuned]), strict=True))
+        for name, losses in trials.items():
             variants[name] = replace(variants[name], lr=tuning.best(losses))
             notes.append(tuning.describe(name, losses))
         (baseline, *unsettled), done = variants, 0
@@ -128,7 +129,8 @@ def train_variants(
             bar.total += sum(variants[name].steps for name, _ in tasks)
             for (name, seed), result in zip(tasks, each(run, tasks), strict=True):
                 runs[name][seed] = result
-            comparison = Comparison([Variant(n, runs[n]) for n in variants], text_varied, within)
+            so_far = [Variant(name, runs[name], trials=trials.get(name, {})) for name in variants]
+            comparison = Comparison(so_far, text_varied, within)
             done, unsettled = seeds, [v.name for v in comparison.others if v.verdict == UNDETECTED]
             if not unsettled:
                 break

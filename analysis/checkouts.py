@@ -112,8 +112,8 @@ class Worker:
             answer = self._ask(None)
 
 
-def time_in_turns(runs: list[tuple[Worker, Values]]) -> str:
-    """Compare the second run's time a step with the first's, in a sentence.
+def time_in_turns(runs: list[tuple[Worker, Values]]) -> tuple[float | None, str]:
+    """The second run's time a step as a multiple of the first's, and a sentence that says so.
 
     They take turns, so that a machine whose speed drifts slows both alike. The logged speeds cannot
     do this, since the baseline's may be from another day.
@@ -141,10 +141,10 @@ def time_in_turns(runs: list[tuple[Worker, Values]]) -> str:
             list(run)
     before, after = (taken[2:] for taken in times)
     if min(len(before), len(after)) < TIMED_TURNS:
-        return "The time of a step is unknown, since a run diverged while it was timed."
+        return None, "The time of a step is unknown, since a run diverged while it was timed."
     low, middle, high = statistics.quantiles(a / b for a, b in zip(after, before, strict=True))
     milliseconds = 1000 * statistics.median(before)
-    return (
+    return middle, (
         f"Timed in turns, a step takes {middle:.2f} times as long as in {runs[0][0].name} "
         f"(quartiles {low:.2f} to {high:.2f}), where it takes {milliseconds:,.1f} ms."
     )

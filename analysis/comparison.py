@@ -65,6 +65,8 @@ class Variant:
     interval: tuple[float, float] | None = None
     verdict: str = "baseline"
     remark: str = ""
+    trials: dict[float, float] = field(default_factory=dict)  # the loss at each of --lrs
+    step_time: float | None = None  # as a multiple of the baseline's, for --against
 
     @property
     def first(self) -> Result:

@@ -1,6 +1,7 @@
 """A comparison as report.md, results.json and loss.png."""
 
 import json
+import math
 import os
 import re
 import statistics
@@ -120,6 +121,7 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
             "parameters": variant.first.record["parameters"],
             "ffn_width": variant.first.record["ffn_width"],
             "lr": variant.first.settings["lr"],
+            "trials": {lr: x if x < math.inf else None for lr, x in variant.trials.items()},
             "tokens_per_s": variant.tokens_per_s,
             "seeds": list(variant.runs),
             "runs": [
@@ -130,7 +132,7 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
         }
         if variant is comparison.baseline:
             return common
-        judged = "difference", "interval", "verdict", "remark"
+        judged = "difference", "interval", "verdict", "remark", "step_time"
         return common | {name: getattr(variant, name) for name in judged}
 
     return {

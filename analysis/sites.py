@@ -98,8 +98,10 @@ class Against:
         return {self.name: baseline} | sites_in(cell.folder, [WORKING_TREE], self.ours)
 
     def time(self, cell: PlannedCell, sites: dict[str, Site], comparison: Comparison) -> str:
+        """Give the working tree's variant its `step_time`, and return that as a sentence."""
         runs = []
         for variant, worker in zip(comparison.variants, (self.theirs, self.ours), strict=True):
             values = sites[variant.name].values(cell.variants[variant.name])
             runs.append((worker, values | {"compile": variant.first.settings["compile"]}))
-        return time_in_turns(runs)
+        comparison.others[0].step_time, sentence = time_in_turns(runs)
+        return sentence

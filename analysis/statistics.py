@@ -25,10 +25,14 @@ class Within(NamedTuple):
         return ALPHA / self.shares / len(LOOKS)
 
     def verdict(self, paired: "Paired") -> str | None:
-        low, high = paired.bounds(self.alpha)
-        if -self.margin < low and high < self.margin:
-            return "equal"
-        return "better" if high < 0 else "worse" if low > 0 else None
+        return verdict_of(paired.bounds(self.alpha), self.margin)
+
+
+def verdict_of(interval: tuple[float, float], margin: float) -> str | None:
+    low, high = interval
+    if -margin < low and high < margin:
+        return "equal"
+    return "better" if high < 0 else "worse" if low > 0 else None
 
 
 @dataclass(frozen=True)

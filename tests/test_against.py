@@ -1,7 +1,6 @@
 """compare.py as the referee of an edit: --against, and results that belong to their code."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def test_against_head_judges_an_edit_and_reuses_the_baseline_for_the_next(clone)
     firsts = [column(Path("first", v["runs"][2]), "train_loss")[0] for v in (head, edited)]
     assert firsts[0] == firsts[1]  # the same weights and batch
     assert f"+    {SCHEDULE} * 0.01" in out and "Only a comment" not in out
-    assert re.search(r"a step takes [\d.]+ times as long as in HEAD", out)
+    assert f"a step takes {edited['step_time']:.2f} times as long as in HEAD" in out
     record = json.loads(Path("first", edited["runs"][0], "run.json").read_text())
     assert record["commit"] == clone.git("rev-parse", "HEAD").strip()
 

@@ -231,6 +231,7 @@ def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
         for folder in Path("out/tuning").glob("gelu*")
     }
     assert min(trials) < results["variants"][1]["lr"] == min(trials, key=trials.get) < max(trials)
+    assert results["variants"][1]["trials"] == {str(lr): loss for lr, loss in trials.items()}
     out = capsys.readouterr().out
     assert all(f"gave {loss:.4f}" in out for loss in trials.values())
     shutil.rmtree("out")
