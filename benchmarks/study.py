@@ -1,103 +1,202 @@
-"""Does the gate pay in a longer run? Train the cells that docs/study/ lacks, and plot them all.
+"""Make the tables of docs/ffn-study.md and its plot from the results in docs/study/.
 
-python -m benchmarks.study [--data novels/] [--optimizers muon] [--steps 300 1000]
+python -m benchmarks.study                        # trains nothing
+python -m benchmarks.study --train small canon    # first trains these cells, on novels/
 
-A cell is an ordinary comparison, so the same command continues it. Without --data nothing trains.
+It trains the code of the last commit, and the same command continues a cell that was interrupted.
 """
 
 import json
 import re
-import statistics
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-import compare
-from analysis import across_report
-from analysis.across import Across, Cell
-from analysis.comparison import Comparison, Result, Variant
+import numpy as np
+from matplotlib.figure import Figure
+
+from analysis.plots import COLOURS, save_figure, tidy
 from analysis.report import markdown_table
+from analysis.statistics import ALPHA, Paired, verdict_of
+from benchmarks import study_cells
+from benchmarks.study_cells import CELLS, FFN_CELLS, IDEA_CELLS, MARGIN, Cell
 from configs.flags import parse
-from configs.settings import flag
-from data.layout import RESULTS
+from data.files import write_whole
 from data.messages import UserError
 from runtime.command import ROOT, command
 
-STEPS, OPTIMIZERS = (300, 1000, 3000), ("muon", "adamw")  # 3, 11 and 33 tokens a parameter
-SHAPE = {"vocab_size": 1024, "dim": 72, "layers": 2, "heads": 2, "kv_heads": 1}
-BATCH = {"batch_size": 32, "context": 64}
-PLAN = (
-    "--ffn swiglu gelu --lrs auto --seed 300 --seeds 5 --momentum 0.9 --warmup 0.1 --decay 0.6 "
-    "--embed-init 0 --val-bytes 400000 --eval-every 1000 --save-every 250"
-)
+NAMES = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "relu2": "ReLU²"}
+# A table's intervals share the 5% (Bonferroni), whether or not all of its cells have been trained.
+GAPS = len(FFN_CELLS) * (len(NAMES) - 1)
+CHANGES = (len(FFN_CELLS) - 1) * (len(NAMES) - 1)
+UNSETTLED, UNTRAINED = "unsettled", "not trained yet"
+
+Entry = dict[str, Any]  # a variant, as results.json has it
+Results = dict[Cell, list[Entry]]  # The baseline comes first.
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Train the study's missing cells, and write its tables and plot from all that are stored."""
+    """Write the study's tables and plot, after training any cells that are named."""
 
-    data: tuple[str, ...] = ()
-    optimizers: tuple[str, ...] = OPTIMIZERS
-    """Train only these cells, so that several processes can share the work."""
-    steps: tuple[int, ...] = STEPS
-    store: Path = ROOT / "docs" / "study"
-    page: Path = ROOT / "docs" / "ffn-study.md"
+    train: tuple[str, ...] = ()
+    processes: int = 2
+    """How many runs train side by side, with one thread each."""
+    docs: Path = ROOT / "docs"
 
 
-def train_cell(steps: int, optimizer: str, data: tuple[str, ...], stored: Path) -> None:
-    out = Path("runs", "study", stored.stem)
-    values = SHAPE | BATCH | {"steps": steps, "optimizer": optimizer, "out": out}
-    flags = [f"{flag(name)}={value}" for name, value in values.items()]
-    compare.main([*PLAN.split(), *flags, "--data", *data])
-    stored.parent.mkdir(parents=True, exist_ok=True)
-    stored.write_text((out / RESULTS).read_text().replace(f"{Path.cwd()}/", ""))
+@dataclass(frozen=True)
+class Gap:
+    """Differences by seed, with an interval that holds together with those of its table."""
+
+    by_seed: dict[int, float]
+    tests: int
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.by_seed.values())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return Paired(list(self.by_seed.values())).bounds(ALPHA / self.tests)
+
+    @property
+    def verdict(self) -> str:
+        return verdict_of(self.interval, MARGIN) or UNSETTLED
+
+    @property
+    def figures(self) -> list[str]:
+        return [f"{self.mean:+.4f}", "{:+.4f} to {:+.4f}".format(*self.interval)]
 
 
-def read_cell(steps: int, optimizer: str, stored: Path) -> Cell:
-    """As much of each run as the tests across cells need."""
-    results, variants = json.loads(stored.read_text()), []
-    text = {"digest": results["setup"]["text"]}
-    shared = SHAPE | {"tokenizer": text["digest"], "texts": {"training": text, "held-out": text}}
-    for entry in results["variants"]:
-        settings = BATCH | {"steps": steps, "ffn": entry["name"], "lr": entry["lr"]}
-        record, runs = shared | {"parameters": entry["parameters"]}, {}
-        for seed, loss in zip(entry["seeds"], entry["val_loss"], strict=True):
-            line = {"step": steps, "val_loss": loss, "tokens_per_s": entry["tokens_per_s"]}
-            ending = {"diverged": steps} if loss is None else {}
-            runs[seed] = Result(stored, settings, record | ending, [line])
-        variants.append(Variant(entry["name"], runs))
-    values = {"steps": steps, "optimizer": optimizer}
-    return Cell(values, {n: str(v) for n, v in values.items()}, stored.name, Comparison(variants))
+def minus(first: dict[int, float], second: dict[int, float]) -> dict[int, float]:
+    return {seed: value - second[seed] for seed, value in first.items() if seed in second}
 
 
-def losses(across: Across) -> str:
-    rows = {steps: [str(steps)] for steps in STEPS}
-    for cell in across.cells:
-        for variant in cell.comparison.variants:
-            mean = statistics.fmean(variant.losses("val_loss").values())
-            rows[cell.settings["steps"]].append(f"{mean:.3f}")
-    names = [f"{o}, {v.name}" for o in OPTIMIZERS for v in across.cells[0].comparison.variants]
-    return markdown_table([["steps", *names], *rows.values()])
+def gap(entry: Entry, baseline: Entry, tests: int) -> Gap:
+    ours, theirs = (dict(zip(e["seeds"], e["val_loss"], strict=True)) for e in (entry, baseline))
+    if None in (*ours.values(), *theirs.values()):
+        raise UserError(f"a run of {entry['name']} or of its baseline diverged")
+    return Gap(minus(ours, theirs), tests)
+
+
+def left_by_tuning(entry: Entry) -> float:
+    """What a rate between the trials might gain, by a parabola through the best three."""
+    losses = [entry["trials"][str(entry["lr"] * factor)] for factor in (0.5, 1, 2)]
+    curvature, slope, _ = np.polyfit([-1, 0, 1], losses, 2)
+    return slope**2 / (4 * curvature)
+
+
+def ffn_table(results: Results) -> str:
+    rows = [["Cell", "FFN", "Loss", "Minus SwiGLU", "Interval", "Verdict", "Time"]]
+    for cell in FFN_CELLS:
+        if cell not in results:
+            rows.append([cell.title, "", "", "", "", UNTRAINED, ""])
+            continue
+        baseline, *others = results[cell]
+        loss = f"{fmean(baseline['val_loss']):.3f}"
+        rows.append([cell.title, NAMES[baseline["name"]], loss, "", "", "", "1.00"])
+        for entry in others:
+            found, loss = gap(entry, baseline, GAPS), f"{fmean(entry['val_loss']):.3f}"
+            time = f"{baseline['tokens_per_s'] / entry['tokens_per_s']:.2f}"
+            rows.append(["", NAMES[entry["name"]], loss, *found.figures, found.verdict, time])
+    return markdown_table(rows)
+
+
+def change_table(results: Results) -> str:
+    """How each FFN's difference from SwiGLU in a cell differs from that in the first cell."""
+    first, *later = FFN_CELLS
+    words = {"better": "towards it", "worse": "towards SwiGLU", "equal": "no change"}
+    rows = [["Cell", "FFN", "Change", "Interval", "Verdict"]]
+    for cell in later:
+        if cell not in results or first not in results:
+            rows.append([cell.title, "", "", "", UNTRAINED])
+            continue
+        for place, name in enumerate(list(NAMES.values())[1:], 1):
+            now, before = (gap(results[c][place], results[c][0], GAPS) for c in (cell, first))
+            change = Gap(minus(now.by_seed, before.by_seed), CHANGES)
+            verdict = words.get(change.verdict, UNSETTLED).replace(" it", f" {name}")
+            rows.append([cell.title if place == 1 else "", name, *change.figures, verdict])
+    return markdown_table(rows)
+
+
+def idea_table(results: Results) -> str:
+    rows = [["Patch", "Reported", "Here", "Interval", "Verdict", "Time"]]
+    for cell in IDEA_CELLS:
+        row = [f"[{cell.title}]({cell.patch.removeprefix('docs/')})", cell.reported]
+        if cell not in results:
+            rows.append([*row, "", "", UNTRAINED, ""])
+            continue
+        baseline, entry = results[cell]
+        found = gap(entry, baseline, len(IDEA_CELLS))
+        rows.append([*row, *found.figures, found.verdict, f"{entry['step_time']:.2f}"])
+    return markdown_table(rows)
+
+
+def rate_table(results: Results) -> str:
+    rows = [["Cell", "Learning rates", "Left by tuning"]]
+    for cell, entries in results.items():
+        rates = ", ".join(f"{entry['lr']:g}" for entry in entries)
+        rows.append([cell.title, rates, ", ".join(f"{left_by_tuning(e):.3f}" for e in entries)])
+    return markdown_table(rows)
+
+
+def commands() -> str:
+    shown = [*FFN_CELLS, IDEA_CELLS[0]]
+    lines = (f"# {cell.name}\n{study_cells.command(cell)}" for cell in shown)
+    return "\n".join(["```sh", *lines, "```"])
+
+
+def plot(results: Results, path: Path) -> None:
+    cells = [cell for cell in FFN_CELLS if cell in results]
+    figure = Figure(figsize=(7.5, 1.1 + 0.85 * len(cells)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvspan(-MARGIN, MARGIN, color="0.92", label=f"within {MARGIN:g}")
+    axes.axvline(0, color="0.3", lw=0.8)
+    for row, cell in enumerate(cells):
+        baseline, *others = results[cell]
+        for place, (entry, colour) in enumerate(zip(others, COLOURS, strict=False)):
+            found, y = gap(entry, baseline, GAPS), row + 0.26 * (place - 1)
+            axes.plot(found.interval, [y, y], color=colour, lw=2.2)
+            axes.plot(found.mean, y, "o", color=colour)
+            label = f"{NAMES[entry['name']]}: {found.verdict}"
+            axes.text(
+                1.02, y, label, color=colour, transform=axes.get_yaxis_transform(), va="center"
+            )
+    axes.set_yticks(range(len(cells)), [cell.title for cell in cells])
+    axes.set_ylim(len(cells) - 0.5, -0.5)
+    tidy(axes, "Held-out loss minus SwiGLU's", "nats a token; to the right of 0, SwiGLU is ahead")
+    axes.grid(False, axis="y")
+    save_figure(figure, path, 180)
 
 
 @command
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
-    paths = {(s, o): flags.store / f"{o}-{s}.json" for s, o in product(STEPS, OPTIMIZERS)}
-    for (steps, optimizer), path in paths.items():
-        wanted = flags.data and steps in flags.steps and optimizer in flags.optimizers
-        if wanted and not path.exists():
-            train_cell(steps, optimizer, flags.data, path)
-    if missing := [path.stem for path in paths.values() if not path.exists()]:
-        raise UserError(f"these cells are still to train, with --data: {', '.join(missing)}")
-    across = Across([read_cell(*cell, path) for cell, path in paths.items()])
-    trends = "\n".join(f"- {trend.sentence}" for trend in across.trends if trend.axis == "steps")
-    made = "\n\n".join([across_report.table(across), trends, losses(across)])
-    between = r"(?s)(?<=<!-- made -->).*(?=<!-- end -->)"
-    page = re.sub(between, lambda _: f"\n\n{made}\n\n", flags.page.read_text("utf-8"))
-    flags.page.write_text(page, "utf-8")
-    print(made, "", *map(across_report.describe_worth, across_report.worths(across)), sep="\n")
-    across_report.plot(across, flags.store / "difference.png")
+    if unknown := [name for name in flags.train if name not in CELLS]:
+        raise UserError(f"{unknown[0]} is no cell; the cells are {', '.join(CELLS)}")
+    stored = {cell: flags.docs / "study" / f"{name}.json" for name, cell in CELLS.items()}
+    for cell in map(CELLS.__getitem__, flags.train):
+        write_whole(stored[cell], study_cells.train(cell, flags.processes))
+    results = {
+        cell: json.loads(path.read_text("utf-8"))["variants"]
+        for cell, path in stored.items()
+        if path.exists()
+    }
+    made = {
+        "ffns": ffn_table(results),
+        "changes": change_table(results),
+        "ideas": idea_table(results),
+        "rates": rate_table(results),
+        "commands": commands(),
+    }
+    page = flags.docs / "ffn-study.md"
+    slot = r"(?s)(<!-- made: (\w+) -->).*?(<!-- end -->)"
+    text = re.sub(slot, lambda m: f"{m[1]}\n\n{made[m[2]]}\n\n{m[3]}", page.read_text("utf-8"))
+    write_whole(page, text)
+    plot(results, flags.docs / "study" / "difference.png")
+    print(made["ffns"], made["changes"], made["ideas"], sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -4,15 +4,14 @@ A cell is one command of compare.py. Every variant gets its own learning rate, t
 is not reported, and then all of the cell's seeds. No look at the results adds or drops one.
 """
 
-import shlex
-import shutil
+import json
 import subprocess
 import sys
-from contextlib import ExitStack
+from glob import glob
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from analysis.checkouts import find_checkout
 from data.layout import RESULTS
 from data.messages import UserError
 from runtime.command import ROOT
@@ -31,48 +30,61 @@ ONE_NOVEL = "--data novels/ENG19020* --val-data novels/ENG19060* --val-bytes 400
 
 class Cell(NamedTuple):
     name: str
+    title: str
     flags: str
-    patch: Path | None = None  # to apply first
+    patch: str = ""  # to apply first
+    reported: str = ""  # the difference that others found, in nats a token
 
-    @property
-    def stored(self) -> Path:
-        return ROOT / "docs" / "study" / f"{self.name}.json"
+
+def _idea(name: str, title: str, reported: str) -> Cell:
+    flags = f"--against HEAD --seeds 8 {SMALL} {NOVELS}"
+    return Cell(name, title, flags, f"docs/ideas/{name}.patch", reported)
 
 
 FFN_CELLS = [
-    Cell("small", f"{FFNS} --seeds 16 {SMALL} {NOVELS}"),
-    Cell("large", f"{FFNS} --seeds 10 {LARGE} {NOVELS}"),
-    Cell("adamw", f"{FFNS} --seeds 16 {SMALL} {NOVELS} --optimizer adamw"),
-    Cell("epochs", f"{FFNS} --seeds 16 {SMALL} {ONE_NOVEL}"),
+    Cell("small", "Small model", f"{FFNS} --seeds 16 {SMALL} {NOVELS}"),
+    Cell("large", "Four times as large", f"{FFNS} --seeds 10 {LARGE} {NOVELS}"),
+    Cell("adamw", "Small, under AdamW", f"{FFNS} --seeds 16 {SMALL} {NOVELS} --optimizer adamw"),
+    Cell("epochs", "Small, many epochs", f"{FFNS} --seeds 16 {SMALL} {ONE_NOVEL}"),
 ]
 IDEA_CELLS = [
-    Cell(name, f"--against HEAD --seeds 8 {SMALL} {NOVELS}", ROOT / "docs/ideas" / f"{name}.patch")
-    for name in ("canon", "value-residual", "gated-attention", "soft-cap", "qk-norm")
+    _idea("canon", "Canon layer", "-0.086"),
+    _idea("value-residual", "Value residual", "-0.021"),
+    _idea("gated-attention", "Gated attention", "-0.010, -0.019"),
+    _idea("soft-cap", "Logit soft cap", "-0.005"),
+    _idea("qk-norm", "QK norm", "none of its own"),
 ]
+CELLS = {cell.name: cell for cell in FFN_CELLS + IDEA_CELLS}
 
 
-def arguments(cell: Cell, folder: Path) -> list[str]:
-    """The cell's flags, as a shell in `folder` would pass them."""
+def command(cell: Cell) -> str:
+    """What a reader types to train the cell."""
+    compare = f"python compare.py {cell.flags} {RECIPE}"
+    return f"git apply {cell.patch}\n{compare}" if cell.patch else compare
+
+
+def arguments(cell: Cell) -> list[str]:
+    """The cell's flags, as a shell would pass them."""
     words = []
-    for word in shlex.split(f"{cell.flags} {RECIPE}"):
-        found = [str(p.relative_to(folder)) for p in folder.glob(word)] if "*" in word else [word]
+    for word in f"{cell.flags} {RECIPE}".split():
+        found = glob(word) if word.startswith("novels/") else [word]
         if len(found) != 1:
-            raise UserError(f"{word} should match one file, and matches {len(found)}")
+            raise UserError(f"{word} should match one path, and matches {len(found)}")
         words += found
     return words
 
 
-def train(cell: Cell, processes: int) -> None:
-    """Train what is left of a cell in runs/study/, and store its results."""
+def train(cell: Cell, processes: int) -> str:
+    """Train what is left of a cell in runs/study/, and return the text of its results.json."""
     out = Path("runs", "study", cell.name)
-    flags = [*arguments(cell, Path()), "--out", str(out)]
-    with ExitStack() as stack:
-        root = ROOT
-        if cell.patch:  # It goes on a copy of HEAD, so that the working tree stays as it is.
-            root = find_checkout("HEAD", stack)
-            subprocess.run(["git", "apply", cell.patch], cwd=root, check=True)
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        subprocess.run(
-            [*launch, f"--nproc-per-node={processes}", root / "compare.py", *flags], check=True
-        )
-    shutil.copy(out / RESULTS, cell.stored)
+    flags = [*arguments(cell), "--out", str(out)]
+    with TemporaryDirectory() as clone:  # A patch goes on a clone, and spares the working tree.
+        subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+        if cell.patch:
+            subprocess.run(["git", "apply", cell.patch], cwd=clone, check=True)
+        torchrun = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"
+        if subprocess.call([sys.executable, *torchrun, Path(clone, "compare.py"), *flags]):
+            raise UserError(f"the cell {cell.name} has not finished; the same command continues it")
+    results = json.loads((out / RESULTS).read_text("utf-8"))
+    results["setup"]["command"] = command(cell)  # It named the clone, which is gone.
+    return json.dumps(results, indent=2).replace(f"{Path.cwd()}/", "") + "\n"
