@@ -111,7 +111,8 @@ class Trainer(OldTrainer):
             settings.device, settings.precision == "bf16", settings.fast
         )
         self.fuse_loss = settings.fast and can_fuse_loss(run.model)
-        sample_loss = settings.negatives and has_stock_loss(run.model)
+        # With --negatives, the loss is estimated from a part of the vocabulary.
+        self.softmax = SampledSoftmax(settings, run.corpus.train, run.config.vocab_size)
 
         # An edited model may leave a parameter out of a step, which DDP must be told to expect.
         self.job.expect_unused_parameters(run.record["code"] != STOCK)
@@ -121,19 +122,20 @@ class Trainer(OldTrainer):
         self.scaled_optimizer = self.accelerator.prepare_optimizer(
             self.optimizer, device_placement=False
         )
+        self.forward = self.build_forward()
 
-        # forward(inputs, targets) gives the loss, and forward(inputs) the logits.
-        self.forward = self.model
-        if settings.compile == "on":
+    def build_forward(self) -> Callable[..., Tensor]:
+        """forward(inputs, targets) gives the loss, and forward(inputs) the logits."""
+        forward, compiled = self.model, self.settings.compile == "on"
+        if compiled:
             torch.compiler.reset()  # Earlier runs in this process must not use up its cache.
-            self.forward = torch.compile(self.model, dynamic=False)
-        # With --negatives, the loss is estimated from a part of the vocabulary.
-        self.softmax = SampledSoftmax(settings, run.corpus.train, run.config.vocab_size)
-        if sample_loss:  # That part's size changes from step to step, so it is not compiled.
-            sampled_loss = torch.compiler.disable(self.softmax.loss)
-            self.forward = partial(self.forward, fused_loss=sampled_loss)
-        elif self.fuse_loss and settings.compile != "on":
-            self.forward = partial(self.model, fused_loss=fused_cross_entropy)
+            forward = torch.compile(forward, dynamic=False)
+        if self.settings.negatives and has_stock_loss(self.run.model):
+            # The sample's size changes from step to step, so its loss is not compiled.
+            return partial(forward, fused_loss=torch.compiler.disable(self.softmax.loss))
+        if self.fuse_loss and not compiled:
+            return partial(forward, fused_loss=fused_cross_entropy)
+        return forward
 
     def fit(self, on_step: OnStep) -> None:
         run, metrics = self.run, Metrics(self.run)
@@ -214,7 +216,7 @@ class Trainer(OldTrainer):
                 self.check_finite(scores["val_loss"] if scores else self.probe(), step)
         if logging and run.writes:
             figures |= {"train_loss": train_loss, "lr": lr, "grad_norm": norm, **scores}
-            line = metrics.log(step, **{name: float(value) for name, value in figures.items()})
+            line = metrics.log(step, **figures)
         with metrics.paused():  # With wait=False, a large model is saved in the background.
             if evaluating:  # best/ is for sampling.
                 run.save_if_best(step, scores, wait=final)

@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from data.chat.template import ends_of
 from data.corpus import Corpus
 from data.files import replacing, write_whole
 from data.layout import BOARD, LOG, PLOT, SAMPLES
-from data.messages import note, printable
+from data.messages import UserError, note, printable
 from data.packing import Packed
 from legacy.run import OldMetrics
 from model import Llama
@@ -27,6 +28,15 @@ from runtime.training.sampled_softmax import as_scored
 PLOT_EVERY = 60  # seconds
 SAMPLE_TOKENS = 32
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
+
+
+def _as_logged(name: str, value: float | Tensor) -> float | None:
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise UserError(
+            f"the model's figure {name} has {value.numel():,} numbers; give one, such as their mean"
+        )
+    # JSON has no infinity, which is the gradient norm of a step that fp16 scaling skipped.
+    return float(value) if math.isfinite(value) else None
 
 
 def _figures(line: Line) -> dict[str, float]:
@@ -117,11 +127,10 @@ class Metrics(OldMetrics):
                 note(f"cannot write {self.folder / name}, but training goes on: {error.strerror}")
             self.failed.add(name)
 
-    def log(self, step: int, **figures: float) -> Line:
+    def log(self, step: int, **figures: float | Tensor) -> Line:
         speed = (step - self.step) * self.tokens_per_step / (time.perf_counter() - self.since)
-        # JSON has no infinity, which is the gradient norm of a step that fp16 scaling skipped.
         line: Line = {"step": step}
-        line |= {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        line |= {name: _as_logged(name, value) for name, value in figures.items()}
         line |= {"tokens_per_s": round(speed, 1), "elapsed_s": round(self.elapsed, 3)}
         if self.mfu_per_speed:
             line["mfu"] = round(speed * self.mfu_per_speed, 4)

@@ -90,9 +90,10 @@ def review(run: Run, sample: str) -> str:
     """It also adds its findings to run.json."""
     tokenizer, lines, command = run.corpus.tokenizer, read_log(run.folder), ""
     copied = longest_copy(tokenizer.encode_passages([sample])[0], run.corpus.train)
-    run.record["longest_copy"] = {"tokens": len(copied), "text": tokenizer.decode(copied)}
+    passage = tokenizer.decode(copied)
+    run.record["longest_copy"] = {"tokens": len(copied), "text": passage}
     parts = {"result": _describe_result(run)} if run.best_scores else {}
-    parts["copying"] = _describe_copy(run, len(copied), tokenizer.decode(copied))
+    parts["copying"] = _describe_copy(run, len(copied), passage)
     if series(lines, "val_loss")[1]:  # The log may have been deleted.
         parts["next"], command = _advise(run, lines)
     with suppress(OSError, UserError), locked(run.folder):  # A full disk costs only the figures.

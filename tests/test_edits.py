@@ -275,3 +275,5 @@ def test_an_edit_locks_nobody_out_of_a_checkpoint(clone, trained, text):
 def test_the_pages_extra_figure(clone):
     clone.follow("Logging another figure")
     assert len(column("run", "logit_size")) == 20 and min(column("run", "logit_size")) > 0
+    clone.edit(("logits.detach().std()", "logits.detach().std(-1)"))
+    assert "figure logit_size has" in clone.refusal("train", clone.small)
