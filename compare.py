@@ -94,10 +94,10 @@ def train_variants(
     # Under --across, half of the 5% of false verdicts is kept for the trends.
     shares = (len(variants) - 1) * cells * (2 if flags.across else 1)
     within = Within(flags.within, shares) if flags.within else None
+    apart = any(site.worker for site in places.values())
 
     def each(work: Callable[..., T], tasks: list[tuple]) -> list[T]:
         """The processes do every task together or, if they have workers, deal the tasks out."""
-        apart = any(site.worker for site in places.values())
         return job.deal(work, tasks) if apart else [work(*task) for task in tasks]
 
     def loss_at(name: str, lr: float) -> float:
@@ -126,7 +126,8 @@ def train_variants(
             # Seed by seed, so that a busy machine slows all variants alike.
             names = baseline, *unsettled
             tasks = [(n, variants[n].seed + k) for k in range(done, seeds) for n in names]
-            bar.total += sum(variants[name].steps for name, _ in tasks)
+            shown = tasks[:: job.size] if apart else tasks  # The bar is the first process's.
+            bar.total += sum(variants[name].steps for name, _ in shown)
             for (name, seed), result in zip(tasks, each(run, tasks), strict=True):
                 runs[name][seed] = result
             so_far = [Variant(name, runs[name], trials=trials.get(name, {})) for name in variants]

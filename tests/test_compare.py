@@ -156,11 +156,15 @@ def test_under_a_launcher_small_runs_are_dealt_out_and_large_ones_shared(
     Path("script.py").write_text(
         "import compare, analysis.planning\n"
         f"analysis.planning.WORTH_SHARING = {worth_sharing}\n"
+        "bar = compare.progress('comparing', 0, 'step')\n"
+        "compare.progress = lambda *_, **__: bar\n"
+        "bar.close = lambda: compare.note(f'steps left on the bar: {bar.total - bar.n}')\n"
         "compare.main()\n"
     )
     launch = f"{LAUNCH} --multi_gpu --num_processes 2 --main_process_port {free_port()}"
     command = launch, "script.py", *QUICK, "--data", text, flags, "--out two"
-    out, _ = finish(start(*command, env={"PYTHONPATH": str(ROOT)}))
+    out, err = finish(start(*command, env={"PYTHONPATH": str(ROOT)}))
+    assert "steps left on the bar: 0\n" in err
     assert ("- hardware: 2 x " in out) == shared
     assert out.count("| gelu") == 1
     two = json.loads(Path("two/results.json").read_text())["variants"][1]
