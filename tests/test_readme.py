@@ -47,10 +47,12 @@ def test_every_command_runs(capsys):
 
 
 def test_the_studys_page_has_the_tables_of_its_stored_results():
-    shutil.copytree(ROOT / "docs" / "study", "study", ignore=shutil.ignore_patterns("*.png"))
-    Path("page.md").write_text("<!-- made -->stale<!-- end -->")
-    study.main(["--store", "study", "--page", "page.md"])
-    assert Path("page.md").read_text() in (ROOT / "docs" / "ffn-study.md").read_text("utf-8")
+    shutil.copytree(ROOT / "docs/study", "study", ignore=shutil.ignore_patterns("*.png"))
+    page = (ROOT / "docs/ffn-study.md").read_text("utf-8")
+    stale, slots = re.subn(r"(?s)(<!-- made: \w+ -->).*?(?=<!-- end -->)", r"\1stale", page)
+    Path("ffn-study.md").write_text(stale, "utf-8")
+    study.main(["--docs", "."])
+    assert slots == 5 and Path("ffn-study.md").read_text("utf-8") == page
     assert Path("study/difference.png").stat().st_size
 
 
