@@ -1,4 +1,4 @@
-"""The study's cells, as they were fixed before any of them ran, and how to train one.
+"""The study's cells, and how to train one. docs/ffn-study.md gives the method.
 
 A cell is one command of compare.py. Every variant gets its own learning rate, tuned on a seed that
 is not reported, and then all of the cell's seeds. No look at the results adds or drops one.
@@ -18,14 +18,16 @@ from runtime.command import ROOT
 
 MARGIN = 0.01  # nats a token, within which two variants count as equal
 
-RECIPE = "--lrs auto --seed 400 --vocab-size 1024 --precision fp32 --compile off --eval-every 1000"
+RECIPE = "--seed 400 --vocab-size 1024 --precision fp32 --compile off --eval-every 1000"
 FFNS = "--ffn swiglu geglu gelu relu2"
 # Both sizes train on just over 20 tokens for each parameter outside the embedding.
 SMALL = "--dim 48 --layers 3 --heads 3 --kv-heads 1 --batch-size 32 --steps 750"
 LARGE = "--dim 96 --layers 3 --heads 4 --kv-heads 2 --batch-size 64 --steps 1500"
-NOVELS = "--data novels/ --val-bytes 400000"
+NOVELS = "--data novels/ --val-bytes 400000 --lrs auto"
 # The text is E. Nesbit's The Red House, and her The Story of the Amulet is held out.
 ONE_NOVEL = "--data novels/ENG19020* --val-data novels/ENG19060* --val-bytes 400000"
+# It overfits at high rates, where the loss is so flat that --lrs auto can stop far from the best.
+ONE_NOVEL += " --lrs 0.0025 0.005 0.01 0.02 0.04"
 
 
 class Cell(NamedTuple):
