@@ -54,7 +54,8 @@ IDEA_CELLS = [
     _idea("value-residual", "Value residual", "-0.021"),
     _idea("gated-attention", "Gated attention", "-0.010, -0.019"),
     _idea("soft-cap", "Logit soft cap", "-0.005"),
-    _idea("qk-norm", "QK norm", "none of its own"),
+    _idea("qk-norm", "QK norm", "none"),
+    _idea("qk-norm-gain", "QK norm with a gain", "none"),
 ]
 CELLS = {cell.name: cell for cell in FFN_CELLS + IDEA_CELLS}
 
@@ -83,7 +84,7 @@ def train(cell: Cell, processes: int) -> str:
     with TemporaryDirectory() as clone:  # A patch goes on a clone, and spares the working tree.
         subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
         if cell.patch:
-            subprocess.run(["git", "apply", cell.patch], cwd=clone, check=True)
+            subprocess.run(["git", "apply", ROOT / cell.patch], cwd=clone, check=True)
         torchrun = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"
         if subprocess.call([sys.executable, *torchrun, Path(clone, "compare.py"), *flags]):
             raise UserError(f"the cell {cell.name} has not finished; the same command continues it")
