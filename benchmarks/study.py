@@ -107,7 +107,6 @@ def ffn_table(results: Results) -> str:
 def change_table(results: Results) -> str:
     """How each FFN's difference from SwiGLU in a cell differs from that in the first cell."""
     first, *later = FFN_CELLS
-    words = {"better": "towards it", "worse": "towards SwiGLU", "equal": "no change"}
     rows = [["Cell", "FFN", "Change", "Interval", "Verdict"]]
     for cell in later:
         if cell not in results or first not in results:
@@ -116,7 +115,8 @@ def change_table(results: Results) -> str:
         for place, name in enumerate(list(NAMES.values())[1:], 1):
             now, before = (gap(results[c][place], results[c][0], GAPS) for c in (cell, first))
             change = Gap(minus(now.by_seed, before.by_seed), CHANGES)
-            verdict = words.get(change.verdict, UNSETTLED).replace(" it", f" {name}")
+            moves = {"better": f"towards {name}", "worse": "towards SwiGLU"}
+            verdict = moves.get(change.verdict, change.verdict)
             rows.append([cell.title if place == 1 else "", name, *change.figures, verdict])
     return markdown_table(rows)
 
@@ -152,7 +152,7 @@ def plot(results: Results, path: Path) -> None:
     cells = [cell for cell in FFN_CELLS if cell in results]
     figure = Figure(figsize=(7.5, 1.1 + 0.85 * len(cells)), layout="constrained")
     axes = figure.subplots()
-    axes.axvspan(-MARGIN, MARGIN, color="0.92", label=f"within {MARGIN:g}")
+    axes.axvspan(-MARGIN, MARGIN, color="0.92")
     axes.axvline(0, color="0.3", lw=0.8)
     for row, cell in enumerate(cells):
         baseline, *others = results[cell]
@@ -166,7 +166,8 @@ def plot(results: Results, path: Path) -> None:
             )
     axes.set_yticks(range(len(cells)), [cell.title for cell in cells])
     axes.set_ylim(len(cells) - 0.5, -0.5)
-    tidy(axes, "Held-out loss minus SwiGLU's", "nats a token; to the right of 0, SwiGLU is ahead")
+    x_label = f"nats a token; right of 0, SwiGLU is ahead; the band is ±{MARGIN:g}"
+    tidy(axes, "Held-out loss minus SwiGLU's, with 95% intervals", x_label)
     axes.grid(False, axis="y")
     save_figure(figure, path, 180)
 
