@@ -113,6 +113,7 @@ class Trainer(OldTrainer):
         self.fuse_loss = settings.fast and can_fuse_loss(run.model)
         # With --negatives, the loss is estimated from a part of the vocabulary.
         self.softmax = SampledSoftmax(settings, run.corpus.train, run.config.vocab_size)
+        self.sample_loss = settings.negatives and has_stock_loss(run.model)
 
         # An edited model may leave a parameter out of a step, which DDP must be told to expect.
         self.job.expect_unused_parameters(run.record["code"] != STOCK)
@@ -130,7 +131,7 @@ class Trainer(OldTrainer):
         if compiled:
             torch.compiler.reset()  # Earlier runs in this process must not use up its cache.
             forward = torch.compile(forward, dynamic=False)
-        if self.settings.negatives and has_stock_loss(self.run.model):
+        if self.sample_loss:
             # The sample's size changes from step to step, so its loss is not compiled.
             return partial(forward, fused_loss=torch.compiler.disable(self.softmax.loss))
         if self.fuse_loss and not compiled:
