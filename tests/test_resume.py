@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import filelock
@@ -146,6 +147,7 @@ def test_after_sigkill_the_run_resumes_to_the_same_end_and_logs_each_step_once(t
     finish(process, succeeds=False)
     with open("run/metrics.jsonl", "a") as file:
         file.write('{"step": 9')
+    time.sleep(1)  # TensorBoard orders its files by their second. A new process takes longer.
     resume("run")
     assert_same_run(unbroken, "run")
     scalars = EventAccumulator("run/tensorboard").Reload().Scalars("train_loss")
