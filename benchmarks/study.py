@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from analysis.across import Test
 from analysis.plots import COLOURS, save_figure, tidy
 from analysis.report import markdown_table
-from analysis.statistics import ALPHA, Paired, verdict_of
+from analysis.statistics import ALPHA, verdict_of
 from benchmarks import study_cells
 from benchmarks.study_cells import CELLS, FFN_CELLS, IDEA_CELLS, MARGIN, Cell
 from configs.flags import parse
@@ -50,16 +51,13 @@ class Flags:
 class Gap:
     """Differences by seed, with an interval that holds together with those of its table."""
 
-    by_seed: dict[int, float]
+    differences: Test
     tests: int
 
     @property
-    def mean(self) -> float:
-        return fmean(self.by_seed.values())
-
-    @property
     def interval(self) -> tuple[float, float]:
-        return Paired(list(self.by_seed.values())).bounds(ALPHA / self.tests)
+        assert self.differences.paired
+        return self.differences.paired.bounds(ALPHA / self.tests)
 
     @property
     def verdict(self) -> str:
@@ -67,18 +65,14 @@ class Gap:
 
     @property
     def figures(self) -> list[str]:
-        return [f"{self.mean:+.4f}", "{:+.4f} to {:+.4f}".format(*self.interval)]
-
-
-def minus(first: dict[int, float], second: dict[int, float]) -> dict[int, float]:
-    return {seed: value - second[seed] for seed, value in first.items() if seed in second}
+        return [f"{self.differences.mean:+.4f}", "{:+.4f} to {:+.4f}".format(*self.interval)]
 
 
 def gap(entry: Entry, baseline: Entry, tests: int) -> Gap:
     ours, theirs = (dict(zip(e["seeds"], e["val_loss"], strict=True)) for e in (entry, baseline))
     if None in (*ours.values(), *theirs.values()):
         raise UserError(f"a run of {entry['name']} or of its baseline diverged")
-    return Gap(minus(ours, theirs), tests)
+    return Gap(Test(ours) - Test(theirs), tests)
 
 
 def left_by_tuning(entry: Entry) -> float:
@@ -114,7 +108,7 @@ def change_table(results: Results) -> str:
             continue
         for place, name in enumerate(list(NAMES.values())[1:], 1):
             now, before = (gap(results[c][place], results[c][0], GAPS) for c in (cell, first))
-            change = Gap(minus(now.by_seed, before.by_seed), CHANGES)
+            change = Gap(now.differences - before.differences, CHANGES)
             moves = {"better": f"towards {name}", "worse": "towards SwiGLU"}
             verdict = moves.get(change.verdict, change.verdict)
             rows.append([cell.title if place == 1 else "", name, *change.figures, verdict])
@@ -159,7 +153,7 @@ def plot(results: Results, path: Path) -> None:
         for place, (entry, colour) in enumerate(zip(others, COLOURS, strict=False)):
             found, y = gap(entry, baseline, GAPS), row + 0.26 * (place - 1)
             axes.plot(found.interval, [y, y], color=colour, lw=2.2)
-            axes.plot(found.mean, y, "o", color=colour)
+            axes.plot(found.differences.mean, y, "o", color=colour)
             label = f"{NAMES[entry['name']]}: {found.verdict}"
             axes.text(
                 1.02, y, label, color=colour, transform=axes.get_yaxis_transform(), va="center"

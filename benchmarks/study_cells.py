@@ -1,7 +1,7 @@
 """The study's cells, and how to train one. docs/ffn-study.md gives the method.
 
 A cell is one command of compare.py. Every variant gets its own learning rate, tuned on a seed that
-is not reported, and then all of the cell's seeds. No look at the results adds or drops one.
+is not reported, and then all of the cell's seeds. No look at the results adds or drops a seed.
 """
 
 import json
