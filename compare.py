@@ -3,6 +3,8 @@
 A comparison is cells x variants x seeds. Without --across it has one cell.
 """
 
+from runtime import machine  # isort: skip  # It has to come before torch.
+
 import gc
 import math
 import operator
@@ -15,11 +17,19 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from analysis import across_report, summary, tuning
+from analysis import across_report, summary, timing, tuning
 from analysis.across import Across, Cell
-from analysis.comparison import INIT_WEIGHTS, TRAINING_CODE, UNDETECTED, Comparison, Result, Variant
-from analysis.planning import PlannedCell, cell_name, claim, plan_comparison, trains_apart
-from analysis.report import Commands, write_report
+from analysis.comparison import (
+    CODE,
+    INIT_WEIGHTS,
+    TRAINING_CODE,
+    UNDETECTED,
+    Comparison,
+    Result,
+    Variant,
+)
+from analysis.planning import PLAN, PlannedCell, cell_name, claim, plan_comparison, trains_apart
+from analysis.report import REPORT, RESULTS, Commands, write_report
 from analysis.results import check_same_code, group_runs, is_over, read_result
 from analysis.sites import Against, Site, own_worker, sites_in
 from analysis.statistics import LOOKS, Within
@@ -28,22 +38,28 @@ from analysis.variants import (
     Flags,
     Values,
     across_specs,
+    as_flags,
     as_typed,
     setting_of,
     vary_specs,
 )
-from configs.flags import as_flags, parse_given, parse_known
-from configs.settings import NEUTRAL, TEXT, TRAINING_TEXT, Settings
-from data.layout import CODE, CONFIG, PLAN, PLOT, REPORT, RESULTS
-from data.messages import UserError, count, hide_secrets, note, printable, progress
-from legacy import old_names
-from runtime import hardware
-from runtime.command import command, command_line, short
-from runtime.job import Job
-from runtime.store.checkpoint import read_json
-from runtime.store.folders import new_folder, refuse_to_replace
-from runtime.training import timing
-from train import Diverged, train
+from configs.settings import NEUTRAL, TEXT, TRAINING_TEXT, Settings, parse_known
+from data.files import CONFIG, PLOT, read_json
+from data.messages import (
+    UserError,
+    command,
+    command_line,
+    count,
+    hide_secrets,
+    note,
+    printable,
+    progress,
+    short,
+)
+from runtime.machine import Job
+from runtime.store.options import parse_given
+from runtime.store.run import Diverged, new_folder, refuse_to_replace
+from train import train
 
 T = TypeVar("T")
 
@@ -98,7 +114,12 @@ def train_variants(
 
     def each(work: Callable[..., T], tasks: list[tuple]) -> list[T]:
         """The processes do every task together or, if they have workers, deal the tasks out."""
-        return job.deal(work, tasks) if apart else [work(*task) for task in tasks]
+        if not apart:
+            return [work(*task) for task in tasks]
+        with job.together():
+            ours = [work(*task) for task in tasks[job.rank :: job.size]]
+        everyones = job.gather(ours)
+        return [everyones[n % job.size][n // job.size] for n in range(len(tasks))]
 
     def loss_at(name: str, lr: float) -> float:
         trial = replace(variants[name], lr=lr, seed=variants[name].seed + TUNING_SEED)
@@ -283,8 +304,8 @@ def main(argv: list[str]) -> None:
     if flags.against:  # An edited loss, or older code, would do without these on one side only.
         given = {"negatives": 0, "fit_vocab": False} | given
     typed = as_typed(given)
-    device = hardware.choose_device(typed.device)
-    job = Job(device, hardware.choose_precision(typed.precision, device))
+    device = machine.choose_device(typed.device)
+    job = Job(device, machine.choose_precision(typed.precision, device))
     with ExitStack() as stack:
         against = Against(flags.against, job, stack) if flags.against else None
         out, cells = plan_comparison(flags, given, job, against.digest if against else None)
@@ -298,8 +319,6 @@ def main(argv: list[str]) -> None:
             )
             _compare(cells, flags, out, job, against, commands, stack)
 
-
-__getattr__ = old_names(__name__)
 
 if __name__ == "__main__":
     main()

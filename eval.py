@@ -1,32 +1,28 @@
 """Score a model on its run's held-out text or on any other, or look inside it."""
 
+from runtime import machine  # isort: skip  # It has to come before torch.
+
 import json
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import tyro
 
 from analysis import summary
 from analysis.inspection import MAX_TOKENS, inspect
 from analysis.page import HEAD, make_page
 from analysis.yardsticks import yardsticks
-from configs.flags import parse
-from configs.settings import Settings, one_of
+from configs.settings import Device, Precision, Settings, parse
 from data.batches import Tokens
-from data.corpus import Corpus, prepare
-from data.files import write_whole
-from data.layout import BEST, CONFIG, LAST
-from data.messages import UserError, note, progress
-from runtime import hardware
-from runtime.command import command
+from data.corpus import Corpus, prepare, prepare_again
+from data.files import BEST, CONFIG, LAST, write_whole
+from data.messages import UserError, command, note, progress
 from runtime.store.checkpoint import Checkpoint, locate
-from runtime.store.options import read_run_settings
-from runtime.store.record import check_same_text, has_old_reader, read_record
-from runtime.training import evaluation
+from runtime.store.run import read_record, read_run_settings
+from train import total_loss
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Flags:
     text."""
     text_field: str | None = None
     """Where a table's text is: a column's name or number, or a dotted path."""
-    split_on: str | None = field(default=None, kw_only=True)
+    split_on: str | None = None
     """Start a document at each of these. Without it, as the run did."""
     encoding: str = "utf-8"
     """The encoding of the text files."""
@@ -48,21 +44,19 @@ class Flags:
     """Read no more than this much of --data."""
     context: int | None = None
     """Tokens in a window. Without it, the run's context, or else the model's up to 2,048."""
-    device: Annotated[str, one_of("device")] = "auto"
+    device: Device = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
-    precision: Annotated[str, one_of("precision")] = "auto"
+    precision: Precision = "auto"
     """auto is the run's precision for its own held-out text, and otherwise fp32."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON in place of a table."""
-    fast: bool = field(default=True, kw_only=True)
-    """--no-fast leaves attention to torch's own choice of kernel."""
-    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = field(default=False, kw_only=True)
+    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it even though model.py now gives other logits than when it was saved."""
-    explain: Path | None = field(default=None, kw_only=True)
+    explain: Path | None = None
     """In place of the scores, write this HTML page of what the model does with the text's start."""
-    text: str | None = field(default=None, kw_only=True)
+    text: str | None = None
     """The text for --explain, in place of --data or the held-out text."""
-    beside: str | None = field(default=None, kw_only=True)
+    beside: str | None = None
     """With --explain, another model, to show which of the two predicts each part better."""
 
 
@@ -103,30 +97,24 @@ def _corpus(flags: Flags, opened: Checkpoint, settings: Settings) -> tuple[Corpu
             note(line)
         return corpus, corpus.train
     record = read_record(opened.folder.resolve().parent)
-    corpus = prepare(settings, opened.tokenizer, old_reader=has_old_reader(record))
-    check_same_text(record, corpus, settings)
+    corpus = prepare_again(settings, opened.tokenizer, record)
     return corpus, corpus.val
 
 
 def evaluate(flags: Flags) -> dict[str, float]:
-    device = hardware.choose_device(flags.device)
+    device = machine.choose_device(flags.device)
     opened = Checkpoint.open(flags.model)
     settings = _settings(flags, opened)
     own = settings.precision if settings.device == device else "fp32"
-    precision = hardware.choose_precision(
+    precision = machine.choose_precision(
         own if flags.precision == "auto" else flags.precision, device
     )
     corpus, tokens = _corpus(flags, opened, settings)
-    hardware.tune_process(device)
+    machine.tune_process(device)
     model = opened.load(device, allow_edits=flags.allow_edits)
-    with (
-        progress("scoring", tokens.scored, "token", unit_scale=True) as bar,
-        torch.autocast(device, hardware.DTYPES[precision], enabled=precision != "fp32"),
-    ):
-        nats = evaluation.total_loss(
-            model, tokens, settings.context, on_batch=bar.update, fast=flags.fast
-        )
-    scores = evaluation.scores(nats, tokens)
+    with progress("scoring", tokens.scored, "token", unit_scale=True) as bar:
+        settings = replace(settings, precision=precision)
+        scores = tokens.scores(total_loss(model, tokens, settings, slice(None), None, bar.update))
     return {
         "val_loss": scores["val_loss"],
         "perplexity": math.exp(min(scores["val_loss"], 700)),  # beyond that, exp overflows
@@ -142,7 +130,7 @@ def explain(flags: Flags, path: Path) -> None:
         raise UserError("--explain takes no --json, and only one of --text and --data")
     if path.exists() and not path.read_bytes().startswith(HEAD.encode()):
         raise UserError(f"{path} would be lost; choose another name for --explain")
-    device = hardware.choose_device(flags.device)
+    device = machine.choose_device(flags.device)
     names = [flags.model, *filter(None, [flags.beside])]
     checkpoints, text = [Checkpoint.open(name) for name in names], flags.text
     if text is None:

@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import tyro
 from torch import Tensor
 
-from configs.flags import parse
-from data.chat.template import ends_of, template_of
+from configs.settings import parse
 from data.files import replacing
-from data.messages import UserError, note, printable
+from data.messages import UserError, command, note, printable
 from data.tokenizer import RESERVED, SPACE, Tokenizer
 from model import FFNS, ModelConfig
-from runtime.command import command
 from runtime.store.checkpoint import EDITED, Checkpoint
 
 if TYPE_CHECKING:
@@ -100,12 +98,12 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
     writer.add_token_types(kinds)
     writer.add_bos_token_id(tokenizer.bos)
     writer.add_eos_token_id(tokenizer.eos)
-    others = ends_of(tokenizer)[1:]
+    others = tokenizer.ends[1:]
     for add, token in zip([writer.add_eot_token_id, writer.add_eom_token_id], others, strict=False):
         add(token)
     if others[2:]:
         note(f"GGUF has room for three end tokens, so it lacks those with the ids {others[2:]}")
-    if template := template_of(tokenizer):
+    if template := tokenizer.template:
         writer.add_chat_template(template)
     begins = tokenizer.uses_bos and not template  # a template writes its own
     writer.add_add_bos_token(begins or tokenizer.encode("") == [tokenizer.bos])
@@ -186,7 +184,7 @@ def main(argv: list[str]) -> None:
         writer.close()
     size = flags.out.stat().st_size / 1e6
     print(f"{printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
-    if template_of(checkpoint.tokenizer):
+    if checkpoint.tokenizer.template:
         note("to chat with it, give llama.cpp --jinja, so that it uses the model's own template")
 
 

@@ -111,8 +111,12 @@ class Linear(nn.Module):
             torch.empty(sum(outputs.values()), inputs).uniform_(-bound, bound)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)  # x @ weight.T
+    def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """x @ weight.T: every output, or only those whose numbers are in `rows`."""
+        weight = self.weight if rows is None else F.embedding(rows, self.weight)
+        if x.shape[:-1] == (1, 1) and torch.is_inference_mode_enabled():
+            return _times_one_vector(weight, x)
+        return F.linear(x, weight)
 
     def extra_repr(self) -> str:
         outputs = ", ".join(f"{name}={size}" for name, size in self.parts.items())
@@ -126,16 +130,20 @@ class RMSNorm(nn.Module):
     LayerNorm also subtracts the mean and adds a bias, which models turn out not to need.
     """
 
+    eps: Tensor
+
     def __init__(self, config: ModelConfig):
         super().__init__()
-        self.eps = config.norm_eps
+        self.register_buffer("eps", torch.tensor(config.norm_eps), persistent=False)
         self.weight = nn.Parameter(torch.ones(config.dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)  # x / sqrt(mean(x²) + eps) * w
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # sqrt(sum(x²))
+        mean_square = self.eps.addcmul(length, length, value=1 / x.shape[-1])  # eps + mean(x²)
+        return x * mean_square.rsqrt() * self.weight
 
     def extra_repr(self) -> str:
-        return f"{len(self.weight)}, eps={self.eps}"
+        return str(len(self.weight))
 
 
 def rope_table(config: ModelConfig) -> Tensor:
@@ -171,15 +179,21 @@ class KVCache:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(q @ k.T / sqrt(H)) @ v, in which no position sees a later one.
+    """softmax(q @ k.T / sqrt(H) + mask) @ v, in which no position sees a later one.
 
     q is (B, heads, T, H), as is the result. k and v are (B, kv_heads, S, H).
     """
-    T, S = q.shape[2], k.shape[2]
-    # is_causal lines the first query up with the first key. After a cache the queries are the
-    # last T of S positions and need a mask of their own, unless there is just one, which sees all.
-    mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T) if 1 < T < S else None
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=T == S, enable_gqa=True)
+    (B, heads, T, H), (_, kv_heads, S, _) = q.shape, k.shape
+    # On a long text, torch's kernel computes the rest of this function without storing the T x S
+    # scores. If you edit that rest, delete these two lines; train.py will ask you to.
+    if T == S > (512 if q.is_cpu else 128):
+        return _flash_attention(q, k, v)
+    # The queries are the last T of the S positions. Each gets -inf for the keys after its own.
+    mask = q.new_full((heads // kv_heads, T, S), -torch.inf).triu(S - T + 1)
+    q = q.reshape(B * kv_heads, -1, H)  # The heads that share keys go one below the other.
+    scores = torch.baddbmm(mask.view(-1, S), q, k.flatten(0, 1).mT, alpha=H**-0.5)
+    weights = scores.view(B, heads, T, S).softmax(-1)  # Each row sums to 1, and -inf becomes 0.
+    return torch.bmm(weights.view(B * kv_heads, -1, S), v.flatten(0, 1)).view(B, heads, T, H)
 
 
 class Attention(nn.Module):
@@ -227,11 +241,12 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.width, down_proj=config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.gate_up_proj(x)  # (B, T, 2W) if gated, else (B, T, W)
-        if self.gated:
-            gate, up = hidden.chunk(2, -1)
-            return self.down_proj(self.activation(gate) * up)  # (B, T, D)
-        return self.down_proj(self.activation(hidden))
+        if not self.gated:
+            return self.down_proj(self.activation(self.gate_up_proj(x)))
+        gate, up = self.gate_up_proj(x).chunk(2, -1)  # (B, T, W) each
+
+        # With SiLU for the activation, this is SwiGLU: down(silu(gate(x)) * up(x)).
+        return self.down_proj(self.activation(gate) * up)
 
 
 class Block(nn.Module):
@@ -252,6 +267,14 @@ class Block(nn.Module):
 
     def drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
+
+
+class Candidates(NamedTuple):
+    """For a sampled softmax (--negatives), the C tokens that a step scores in place of all V."""
+
+    ids: Tensor  # (C,): the batch's targets, and a random sample of the other tokens
+    log_counts: Tensor  # (C,): the log of how many tokens each one stands for
+    places: Tensor  # (V,): where each of those tokens stands in `ids`
 
 
 class Llama(nn.Module):
@@ -283,7 +306,7 @@ class Llama(nn.Module):
         targets: Tensor | None = None,
         cache: KVCache | None = None,
         last_only: bool = False,
-        fused_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        candidates: Candidates | None = None,
     ) -> Tensor:
         """The logits (B, T, V) for tokens (B, T) or, given the tokens that follow, the loss."""
         start = cache.length if cache else 0
@@ -298,13 +321,12 @@ class Llama(nn.Module):
         if cache:
             cache.length = end
         x = self.norm(x[:, -1:] if last_only else x)
-        # In eager training on a CPU, train.py passes a faster function for the lines below. It
-        # stops doing so once you edit this method, which runtime/fast/edits.py detects.
-        if fused_loss and targets is not None:
-            return fused_loss(x, self.head.weight, targets)
-        logits = self.head(x)
+        logits = self.head(x, candidates.ids) if candidates else self.head(x)  # (B, T, C or V)
         if targets is None:
             return logits
+        if candidates:
+            logits = logits + candidates.log_counts
+            targets = torch.where(targets < 0, targets, candidates.places[targets])
         # The mean of -log p(target), in nats and in fp32. A target of -100 is left out.
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
@@ -341,6 +363,26 @@ class Llama(nn.Module):
 
 
 # The model ends here. The rest is plumbing.
+
+
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # Most of CUDA's quick kernels take no grouped heads.
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    if q.is_cpu:  # There the backward pass is four times as slow in bf16 as in fp32.
+        q, k, v = q.float(), k.float(), v.float()
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+_IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _times_one_vector(weight: Tensor, x: Tensor) -> Tensor:
+    """F.linear for the single token of a sample, where it is most of the time."""
+    if _IS_AMD and x.is_cpu and len(weight) % 8 == 0:
+        # There, torch gives the whole product to one thread. In slices it is 1.5 times as fast.
+        return torch.bmm(weight.unflatten(0, (8, -1)), x[0].T.expand(8, -1, -1)).view(1, 1, -1)
+    return torch.mv(weight, x.flatten()).view(1, 1, -1)
 
 
 def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor], Tensor]:
@@ -380,12 +422,3 @@ def _named_as_in_transformers(model: Llama) -> Iterator[tuple[str, Tensor]]:
                 views = dict(zip(names, views[name].split([*parts.values()]), strict=True))
         for key, view in views.items():
             yield key if key.startswith("lm_head.") else f"model.{key}", view
-
-
-def __getattr__(name: str) -> Any:
-    """Two names that older programs import from this file. Only they need the rest of nanoglu."""
-    if name not in ("OutputLoss", "attend_by_matmuls"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from legacy import old_names
-
-    return old_names(__name__)(name)

@@ -4,8 +4,11 @@
 and back, and reads the flags.
 """
 
+from runtime import machine  # isort: skip  # It has to come before torch.
+
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -14,20 +17,13 @@ import torch
 import tyro
 from torch import Tensor
 
-from configs.flags import parse
-from configs.settings import one_of
-from data.chat.conversations import Message
-from data.chat.template import template_of
-from data.layout import BEST, LAST, LOG
-from data.messages import UserError, note, typed_lines
-from data.readers.reading import unescape
+from configs.settings import Device, parse
+from data.files import BEST, LAST, LOG
+from data.messages import UserError, command, note, typed_lines, unescape
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
-from runtime import hardware, probes, prompts
-from runtime.command import command
-from runtime.fast.decoding import one_token_step
-from runtime.generation import Continuation, Sampling
-from runtime.prompts import Prompt
+from runtime import checks
+from runtime.generation import Continuation, Prompt, Sampling, encode_prompt, heal
 from runtime.store.checkpoint import Checkpoint
 
 
@@ -56,26 +52,20 @@ def generate_tokens(
     model: Llama, tokens: Tensor, how: Sampling, generator: torch.Generator
 ) -> Iterator[list[int]]:
     """Extend the prompts (B, T), and yield each step's B new tokens."""
-    device, context = probes.device_of(model), model.config.context
+    device, context = checks.device_of(model), model.config.context
     capacity = min(context, tokens.shape[1] + how.max_new_tokens)
-    # The fast decoder does what model(newest, cache=cache) does in fewer torch calls, but only for
-    # the unedited model. An edited one is tried first, in case even the cache changes its logits.
-    use_fast_decoder = how.fast and probes.suits_fast_decoder(model)
-    use_cache = use_fast_decoder or probes.suits_cache(model, capacity)
+    use_cache = checks.suits_cache(model, capacity)  # An edit may need more than the cache keeps.
 
-    tokens, cache, fast_step = tokens[:, -context:].to(device), None, None
+    tokens, cache = tokens[:, -context:].to(device), None
     for _ in range(how.max_new_tokens):
         if tokens.shape[1] > context:  # The context is full, so start again from its later half.
             tokens, cache = tokens[:, -max(1, context // 2) :], None
-        if not use_cache:
+        if use_cache:
+            # The model reads what its cache lacks: first the prompt (prefill), then each new token.
+            cache = cache or KVCache(model.config, len(tokens), capacity, device)
+            logits = model(tokens[:, cache.length :], cache=cache, last_only=True)[:, -1]
+        else:
             logits = model(tokens)[:, -1]
-        elif cache is None:  # Prefill: read all the tokens at once, and keep their keys and values.
-            cache = KVCache(model.config, len(tokens), capacity, device)
-            logits = model(tokens, cache=cache, last_only=True)[:, -1]
-            fast_step = one_token_step(model, cache) if use_fast_decoder else None
-        else:  # Decode: read the newest token alone. It attends to the cache, and is added to it.
-            newest = tokens[:, -1:]
-            logits = fast_step(newest) if fast_step else model(newest, cache=cache)[:, -1]
         new = sample_token(logits.cpu(), how, generator)
         tokens = torch.cat([tokens, new.to(device)], 1)
         yield new.flatten().tolist()
@@ -83,11 +73,11 @@ def generate_tokens(
 
 def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
     """Continue `how.prompt`, and yield (a sample's number, more of its text)."""
-    ids, generator = prompts.encode(tokenizer, how.prompt), how.generator()
+    ids, generator = encode_prompt(tokenizer, how.prompt), how.generator()
     starts = [Prompt(ids)] * how.num_samples
     # Token healing: "the lad" may end inside the token " ladder". So each sample first picks one
     # of the token sequences that spell the prompt's end, and maybe more, by their probability.
-    if how.prompt and how.max_new_tokens and (healing := prompts.heal(model, tokenizer, ids)):
+    if how.prompt and how.max_new_tokens and (healing := heal(model, tokenizer, ids)):
         candidates, logits = healing
         choices = sample_token(logits.expand(how.num_samples, -1), how, generator)
         starts = [candidates[choice] for choice in choices.flatten().tolist()]
@@ -136,25 +126,6 @@ def print_samples(model: Llama, tokenizer: Tokenizer, how: Sampling) -> None:
     print("", *texts[1:], sep="\n" + "-" * 40 + "\n", flush=True)
 
 
-def answer(
-    model: Llama, tokenizer: Tokenizer, messages: list[Message], how: Sampling
-) -> Iterator[str]:
-    ids = prompts.encode_chat(tokenizer, messages, model.config.context, how.max_new_tokens)
-    return continue_ids(model, tokenizer, ids, how)
-
-
-def chat(model: Llama, tokenizer: Tokenizer, how: Sampling, system: str | None) -> None:
-    messages = [{"role": "system", "content": system}] if system else []
-    for line in filter(str.strip, typed_lines(how.prompt.encode(errors="replace").decode())):
-        messages.append({"role": "user", "content": line})
-        said = ""
-        for piece in answer(model, tokenizer, messages, how):
-            print(piece, end="", flush=True)
-            said += piece
-        print(flush=True)
-        messages.append({"role": "assistant", "content": said})
-
-
 @dataclass(frozen=True)
 class Flags:
     """Generate text from a model."""
@@ -162,7 +133,7 @@ class Flags:
     sampling: Sampling
     model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
     """A run, a checkpoint folder or a Hub name. Without it, the newest run here or in runs/."""
-    device: Annotated[str, one_of("device")] = "auto"
+    device: Device = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
     interactive: tyro.conf.FlagCreatePairsOff[bool] = False
     """Continue each line of the input, from a terminal or a pipe."""
@@ -170,7 +141,7 @@ class Flags:
     """Hold a conversation, a line of the input a turn. --prompt is the first turn."""
     system: str | None = None
     """The system message of --chat."""
-    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = field(default=False, kw_only=True)
+    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it even though model.py now gives other logits than when it was saved."""
 
 
@@ -188,10 +159,10 @@ def newest_run() -> Path:
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
     flags.sampling.check()
-    device = hardware.choose_device(flags.device)
+    device = machine.choose_device(flags.device)
     checkpoint = Checkpoint.open(flags.model or newest_run())
     how = replace(flags.sampling, stop=tuple(map(unescape, flags.sampling.stop)))
-    if flags.chat and not template_of(checkpoint.tokenizer):
+    if flags.chat and not checkpoint.tokenizer.template:
         raise UserError(
             "this model has no chat template; train it on conversations, or use --interactive"
         )
@@ -199,11 +170,20 @@ def main(argv: list[str]) -> None:
         raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
     if flags.system and not flags.chat:
         raise UserError("--system needs --chat")
-    most_tokens = len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens
-    hardware.check_sampling_fits(checkpoint.config, how.num_samples, most_tokens, device)
+    config, most = (
+        checkpoint.config,
+        len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens,
+    )
+    cached = 2 * config.layers * config.kv_heads * config.head_dim * min(most, config.context)
+    machine.check_fit(
+        4 * how.num_samples * (cached + 4 * config.vocab_size), device, "lower --num-samples"
+    )
     model, tokenizer = checkpoint.load(device, allow_edits=flags.allow_edits), checkpoint.tokenizer
     if flags.chat:
-        chat(model, tokenizer, how, flags.system)
+        from runtime.chat import converse
+
+        answer = partial(continue_ids, model, tokenizer, how=how)
+        converse(answer, tokenizer, config.context, how, flags.system)
     elif flags.interactive:
         for prompt in typed_lines(how.prompt):
             print_samples(model, tokenizer, replace(how, prompt=prompt))

@@ -1,3 +1,1 @@
-"""Paired statistics, tables and plots. Knows nothing of torch."""
-
-import legacy  # noqa: F401 (It finds the modules that have moved out of this package.)
+"""Beside the core: what a run shows and prints, --size and --minutes, --explain, and comparing."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from analysis.comparison import UNDETECTED, UNITS, Comparison, Variant, after_correction
+from analysis.logs import series
 from analysis.statistics import ALPHA, LOOKS, Paired, holm
-from runtime.store.logs import series
 
 
 @dataclass

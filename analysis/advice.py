@@ -7,8 +7,9 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
+from analysis.logs import series
 from configs.settings import Settings
-from runtime.store.logs import Line, series
+from runtime.store.run import Line
 
 TEXT, STEPS, SIZE = "more text", "more steps", "a larger model"
 GAP = 0.25  # nats a token between held-out and training text, from which a model is memorising

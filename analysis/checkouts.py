@@ -15,12 +15,9 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from analysis.variants import Values
-from configs.flags import as_flags
-from data.messages import UserError
-from runtime.command import ROOT
-from runtime.fast.edits import digest
-from runtime.job import Job
+from analysis.variants import Values, as_flags
+from data.messages import ROOT, UserError
+from runtime.machine import Job
 from runtime.store import code
 
 _LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+|ACCELERATE_\w+")
@@ -59,7 +56,7 @@ def changes_from(other: Path) -> dict[str, str]:
     )
     for name in sorted(theirs.keys() | ours.keys()):
         before, now = theirs.get(name, ""), ours.get(name, "")
-        meaning = _without_comments if name.endswith(".toml") else digest
+        meaning = _without_comments if name.endswith(".toml") else code.digest
         if meaning(before) != meaning(now):
             sides = before.splitlines(), now.splitlines(), f"a/{name}", f"b/{name}"
             diffs[name] = "\n".join(difflib.unified_diff(*sides, lineterm=""))

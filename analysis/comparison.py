@@ -7,16 +7,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from analysis.logs import series
 from analysis.statistics import MAX_SEEDS, Paired, Within, holm
 from configs.settings import NEUTRAL, TRAINING_TEXT
-from legacy import old_names
 from runtime.store.code import UNRECORDED
-from runtime.store.logs import Line, series
+from runtime.store.run import Line
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
 UNDETECTED = "no detectable difference"
 # Beside a run's settings stand the digests of its code and of the weights that it started from.
-TRAINING_CODE, INIT_WEIGHTS = "the code", "the --init-from weights"
+CODE, TRAINING_CODE, INIT_WEIGHTS = "model.py", "the code", "the --init-from weights"
 MANY_EPOCHS = 4  # from about here on, small models begin to learn the text by heart
 EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
 
@@ -226,6 +226,3 @@ def unfairness(parameters: list[int], epochs: float) -> list[str]:
             "give more text or fewer --steps"
         )
     return warnings
-
-
-__getattr__ = old_names(__name__)

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 from model import Llama
-from runtime import probes, prompts
+from runtime import checks
+from runtime.generation import encode_prompt
 
 MAX_TOKENS = 256
 MAP_TOKENS = 48  # the first so many, in a map of attention
@@ -45,19 +46,23 @@ class Inspection:
 
 
 class _WatchingAttention(TorchFunctionMode):
-    """Attention returns weights @ values, so with the identity for values it gives its weights."""
+    """Attention's weights are the softmax of a square of scores for each head."""
 
-    def __init__(self, maps: list[Tensor]):
+    def __init__(self, maps: list[Tensor], length: int):
         super().__init__()
-        self.maps = maps
+        self.maps, self.square = maps, (length, length)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = weights = func(*args, **kwargs or {})
         if func is F.scaled_dot_product_attention and len(args) > 2 and args[2].ndim == 4:
-            q, k, v, *others = args
+            q, k, v, *others = args  # With the identity for its values, it gives its weights.
             identity = torch.eye(v.shape[2]).to(v).expand(*v.shape[:3], -1)
             weights = func(q, k, identity, *others, **kwargs or {})
+        elif func not in (Tensor.softmax, torch.softmax, F.softmax):
+            return result
+        if weights.shape[2:] == self.square:
             self.maps.append(weights[0, :, :MAP_TOKENS, :MAP_TOKENS].float().cpu().clone())
-        return func(*args, **kwargs or {})
+        return result
 
 
 def _gate(ffn: Any, hidden: Tensor) -> Gate:
@@ -88,14 +93,14 @@ def _watch_gates(model: Llama, gates: dict[int, Gate], stack: ExitStack) -> None
 
 def inspect(model: Llama, tokenizer: Tokenizer, text: str) -> Inspection:
     """Of as much of the text as fits the model's context, up to MAX_TOKENS."""
-    ids = prompts.encode(tokenizer, text[: 100 * MAX_TOKENS])
+    ids = encode_prompt(tokenizer, text[: 100 * MAX_TOKENS])
     if not text or len(ids) < 2:
         raise UserError("the text to explain needs two tokens or more")
     most = min(model.config.context, MAX_TOKENS)
     found, ids = Inspection(is_cut=len(ids) > most), ids[:most]
-    with probes.probing(model), ExitStack() as stack, _WatchingAttention(found.attention):
+    with checks.probing(model), ExitStack() as stack, _WatchingAttention(found.attention, len(ids)):
         _watch_gates(model, found.gates, stack)
-        logits = model(torch.tensor([ids], device=probes.device_of(model)))[0].float().cpu()
+        logits = model(torch.tensor([ids], device=checks.device_of(model)))[0].float().cpu()
     if not logits.isfinite().all():
         raise UserError("this model's logits are not finite, so there is nothing to explain")
     decode = tokenizer.decoder()

@@ -1,20 +1,18 @@
-"""A comparison's plan: all that decides its results, stored as plan.json in a folder of its own.
-
-The keys of a plan are part of the stored format, since a digest of it names the folder.
-"""
+"""A comparison's plan: all that decides its results, stored as plan.json in a folder of its own."""
 
 import hashlib
 import json
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from analysis import summary
+from analysis import autosize, summary
 from analysis.comparison import INIT_WEIGHTS, TRAINING_CODE, unfairness
+from analysis.report import REPORT, RESULTS
 from analysis.variants import (
     Choice,
     Flags,
@@ -27,23 +25,19 @@ from analysis.variants import (
     variant_settings,
     vary_specs,
 )
-from configs.flags import parse_given
 from configs.settings import NEUTRAL, TYPES, Settings, flag
-from data.files import write_whole
-from data.layout import CODE, ORIGIN, PLAN, REPORT, RESULTS
+from data.corpus import prepare
+from data.files import read_json, write_whole
 from data.messages import UserError, note
-from legacy import plans as old_plans
 from model import Llama
-from runtime.causality import check_causal
-from runtime.command import short
-from runtime.job import Job
-from runtime.store.checkpoint import read_json, weights_digest
-from runtime.store.code import STOCK, training_digest, version_of
-from runtime.store.folders import RUN_FILES, locked, refuse_to_replace
-from runtime.store.options import choose_settings
-from runtime.store.run import prepare_start
-from runtime.training import autosize
+from runtime import checks, machine
+from runtime.machine import Job
+from runtime.store.checkpoint import Checkpoint, named_tokenizer
+from runtime.store.code import training_digest, training_sources
+from runtime.store.options import choose_settings, parse_given
+from runtime.store.run import RUN_FILES, locked, refuse_to_replace
 
+PLAN, ORIGIN = "plan.json", "origin.json"
 WORTH_SHARING = 1e13  # FLOPs of a step for each process: some tens of milliseconds on a large GPU
 Plan = dict[str, Any]
 _CHOSEN = "what --size and --minutes chose"
@@ -93,15 +87,14 @@ def plan_comparison(
                 weights = [weights_digest(s.init_from) for s in cell.variants.values()]
             cell.plan |= plan_of(cell.variants, flags.lrs, texts)
             cell.origin = {
-                TRAINING_CODE: training_digest(),
+                TRAINING_CODE: training_digest(training_sources()),
                 INIT_WEIGHTS: weights,
                 "--against": against,
             }
         if not (flags.across or _CHOSEN in cell.plan):
             # With no cells to add and no timing in it, the plan itself can name the folder.
             cell.folder = flags.out or Path(f"{_named_after(cell.plan)}{suffix}")
-            first = None if suffix else _begun_by_first_release(cell, flags, texts, job)
-            out, cells = (first or cell).folder, [first or cell]
+            out = cell.folder
         if flags.out or suffix or not job.ask_first(partial(_holds_other_results, cells)):
             return out, cells
         inputs = [value for name, value in cells[0].plan.items() if name.startswith("the text of")]
@@ -149,10 +142,14 @@ def check_variants(
     """Check that every variant can run, and return the digests of its two texts."""
     texts, sizes, epochs, notes = {}, [], 0.0, []
     for name, settings in variants.items():
-        _, corpus, config = prepare_start(settings, settings.init_from, processes)
-        if version_of() != STOCK and not settings.allow_future:  # Before any variant has trained.
+        machine.micro_batch_size(settings, settings.model_config(), processes)
+        corpus = prepare(settings, named_tokenizer(settings))
+        corpus.check_enough(settings.context)
+        size = settings.vocab_size if settings.init_from else corpus.tokenizer.size
+        config = settings.model_config(vocab_size=size)
+        if not settings.allow_future:  # This is before any variant has trained.
             try:
-                check_causal(Llama(config, None).to(settings.device), settings.context)
+                checks.check_causal(checks.narrow(Llama(config, None)), settings.context)
             except UserError as error:
                 raise UserError(f"{name}: {error}") from error
         texts[name] = [tokens.text.digest[:12] for tokens in (corpus.train, corpus.val)]
@@ -169,19 +166,19 @@ def plan_of(
     variants: dict[str, Settings], lrs: tuple[float | str, ...], texts: dict[str, list[str]]
 ) -> Plan:
     plan: Plan = {"--lrs": lrs, "the list of variants": list(variants)}
-    if version_of() != STOCK:
-        plan[CODE] = version_of()
     for name, settings in variants.items():
-        values = _deciding(settings, old_plans.NEWER_THAN_PLANS)
+        values = _deciding(settings)
         plan |= {f"{flag(setting)} of {name}": value for setting, value in values.items()}
         plan[f"the text of {name}"] = texts[name]
     return json.loads(json.dumps(plan))
 
 
-def _deciding(settings: Settings, newer: set[str]) -> Values:
-    """The settings that decide a result. The `newer` ones count only away from their defaults."""
-    left_out = NEUTRAL | (newer - set(settings.differences(Settings())))
-    return {name: value for name, value in settings.shown().items() if name not in left_out}
+def _deciding(settings: Settings) -> Values:
+    return {name: value for name, value in settings.shown().items() if name not in NEUTRAL}
+
+
+def weights_digest(source: str | None) -> str | None:
+    return Checkpoint.open(source).digest() if source else None
 
 
 def short_digest(content: object) -> str:
@@ -195,34 +192,16 @@ def _named_after(content: object) -> Path:
 def _named_after_flags(flags: Flags, given: Values) -> Path:
     """Without the values of --across or anything timed, so that the command finds it again."""
     typed = Settings(**{name: value for name, value in given.items() if name in TYPES})
-    shared = _deciding(typed, old_plans.NEWER_THAN_ACROSS)
+    shared = _deciding(typed)
     axes = [setting_of(spec) for spec in across_specs(flags)]
-    return _named_after(
-        [given.get("config"), shared, axes, vary_specs(flags), flags.lrs, version_of()]
-    )
-
-
-def _begun_by_first_release(
-    cell: PlannedCell, flags: Flags, texts: dict[str, list[str]], job: Job
-) -> PlannedCell | None:
-    """The comparison that this command began when the preset had another recipe, if it did."""
-    variants = variant_settings(flags, old_plans.first_recipe(cell.given) | cell.given)
-    if any(settings.embed_init for settings in variants.values()):
-        return None
-    plan = old_plans.as_first_stored(plan_of(variants, flags.lrs, texts))
-    folder = flags.out or _named_after(plan)
-    if not job.ask_first(lambda: (folder / PLAN).exists() and read_json(folder / PLAN) == plan):
-        return None
-    if variants != cell.variants:
-        note(f"{short(folder)} keeps the recipe it began with; another --out takes today's")
-    return replace(cell, variants=variants, folder=folder, plan=plan)
+    return _named_after([given.get("config"), shared, axes, vary_specs(flags), flags.lrs])
 
 
 def _difference(path: Path, now: Plan) -> str:
     """The first thing in which a stored plan or origin differs, if there is one."""
     stored = read_json(path) if path.exists() else now
-    for name in dict.fromkeys([CODE, *stored, *now]):
-        before, after = (p.get(name, STOCK if name == CODE else "unset") for p in (stored, now))
+    for name in dict.fromkeys([*stored, *now]):
+        before, after = (p.get(name, "unset") for p in (stored, now))
         if before != after:
             return f"{name} was {before}, not {after}"
     return ""

@@ -7,17 +7,22 @@ import re
 import statistics
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
 from analysis.comparison import EARLY, Comparison, Result, Variant
-from analysis.plots import plot_comparison
+from analysis.logs import series
+from analysis.plots import COLOURS, clipped, save_figure, tidy
 from analysis.setup import describe_setup, longer_steps, stored_setup
 from analysis.statistics import Within
-from data.files import replacing, write_whole
-from data.layout import PLOT, REPORT, RESULTS
+from data.files import PLOT, replacing, write_whole
 from data.messages import printable
 
+REPORT, RESULTS = "report.md", "results.json"
 DIFF_LINES = 400  # the most that a report shows
 
 
@@ -143,6 +148,45 @@ def results(comparison: Comparison, out: Path) -> dict[str, Any]:
         "warnings": comparison.warnings(),
         "setup": stored_setup(comparison.runs, None),
     }
+
+
+def plot_comparison(comparison: Comparison, path: Path) -> None:
+    """The loss curves, and beside them the differences that are too small to see there."""
+    variants = comparison.variants
+    figure = Figure(figsize=(11, max(3.8, 1.2 + 0.4 * len(variants))), layout="constrained")
+    curves, gaps = figure.subplots(1, 2)
+    for place, (variant, colour) in enumerate(zip(variants, cycle(COLOURS))):
+        logs = [series(r.lines, comparison.metric) for r in variant.runs.values() if not r.diverged]
+        if logs:
+            steps = sorted(set.intersection(*(set(steps) for steps, _ in logs)))
+            means = [
+                statistics.fmean(values[at.index(step)] for at, values in logs) for step in steps
+            ]
+            tokens = [step * variant.first.tokens_per_step for step in steps]
+            curves.plot(
+                tokens, means, "o-", color=colour, lw=1.3, ms=3, label=clipped(variant.name)
+            )
+        seeds = variant.differences
+        gaps.plot(seeds, [place + 0.22] * len(seeds), "|", color=colour, ms=6, alpha=0.8)
+        if variant.interval:
+            gaps.plot(variant.interval, [place, place], color=colour, lw=2.2)
+        if seeds or variant is comparison.baseline:
+            face = colour if variant.verdict in ("better", "worse") else "white"
+            gaps.plot(variant.difference or 0, place, "o", color=colour, mfc=face, mew=1.6, ms=7)
+        gaps.text(1.02, place, variant.verdict, transform=gaps.get_yaxis_transform(), va="center")
+
+    tidy(curves, "Held-out loss, mean over seeds", "tokens trained on", comparison.unit)
+    curves.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if curves.lines:
+        for label in curves.legend(frameon=False, ncols=1 + (len(variants) > 5)).get_texts():
+            label.set_parse_math(False)
+    x_label = f"{comparison.unit}; lower is better; bars are 95% intervals, ticks are seeds"
+    tidy(gaps, f"Final loss minus that of {clipped(comparison.baseline.name)}", x_label)
+    gaps.axvline(0, color="0.3", lw=0.8, zorder=1)
+    gaps.set_yticks(range(len(variants)), [clipped(v.name) for v in variants], parse_math=False)
+    gaps.set_ylim(len(variants) - 0.4, -0.6)
+    gaps.xaxis.set_major_locator(MaxNLocator(6))
+    save_figure(figure, path, 180)
 
 
 def write_report(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.comparison import (
+    CODE,
     INIT_WEIGHTS,
     TRAINING_CODE,
     Comparison,
@@ -13,16 +14,11 @@ from analysis.comparison import (
     differing_settings,
 )
 from configs.settings import ADDED, NEUTRAL, Settings
-from data.layout import BEST, CODE, CONFIG, LAST, LOG
-from data.messages import UserError, note
-from runtime.command import command_line, short
-from runtime.store.checkpoint import WEIGHTS
-from runtime.store.code import STOCK, UNRECORDED, training_digest, version_of
-from runtime.store.logs import read_log
-from runtime.store.options import read_run_settings
-from runtime.store.record import read_record
-from runtime.store.run import saved_step
-from runtime.store.tensors import read_metadata
+from data.files import BEST, CONFIG, LAST, LOG
+from data.messages import UserError, command_line, note, short
+from runtime.store.checkpoint import WEIGHTS, read_metadata
+from runtime.store.code import UNRECORDED, digest, training_digest, training_sources
+from runtime.store.run import read_log, read_record, read_run_settings, saved_step
 
 
 def is_over(folder: Path, settings: Settings) -> bool:
@@ -31,14 +27,12 @@ def is_over(folder: Path, settings: Settings) -> bool:
 
 
 def check_same_code(folder: Path) -> None:
-    record = read_record(folder)
-    versions = set(record.get("training_code", UNRECORDED).split(" then "))
-    if record.get("code", STOCK) != version_of() or versions - {UNRECORDED, training_digest()}:
+    if read_record(folder).get("training_code") != training_digest(training_sources()):
         raise UserError(f"{folder} was trained by another model.py or other code; remove it")
 
 
 def read_result(folder: Path) -> Result:
-    settings = read_run_settings(folder, any_code=True)
+    settings = read_run_settings(folder)
     record, lines = read_record(folder), read_log(folder)
     if record.get("saved") and not (folder / LAST).exists():
         raise UserError(f"{folder / LAST} is gone, so nothing shows that the run finished")
@@ -47,9 +41,12 @@ def read_result(folder: Path) -> Result:
         raise UserError(f"{folder} has not finished: {resume}")
     if "diverged" not in record:
         _check_log(folder, lines, settings.steps)
-    values = {CODE: record.get("code", STOCK)} | settings.shown() | dict.fromkeys(ADDED)
+    code = UNRECORDED
+    with suppress(OSError, ValueError, SyntaxError):  # The first release kept no copy.
+        code = digest((folder / CODE).read_text("utf-8"))
+    values = {CODE: code} | settings.shown() | dict.fromkeys(ADDED)
     # The run's code may have had other settings than this code has.
-    theirs = {n: v for n, v in record.get("settings", {}).items() if n not in values}
+    theirs = {n: v for n, v in record.get("settings", {}).items() if n not in (*values, "fast")}
     for name, value in (theirs | record.get("added_settings", {})).items():
         values[name] = tuple(value) if isinstance(value, list) else value
     values[TRAINING_CODE] = record.get("training_code", UNRECORDED)

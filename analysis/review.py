@@ -5,29 +5,23 @@ import textwrap
 from contextlib import suppress
 
 from analysis import advice
-from analysis.summary import outside_embedding
-from analysis.yardsticks import BLOCK, NAMES, SEARCHED_BLOCKS, longest_copy, yardsticks
+from analysis.logs import series
+from analysis.summary import describe_end, outside_embedding
+from analysis.yardsticks import BLOCK, NAMES, SEARCHED_BLOCKS, longest_copy
 from configs.settings import Settings
-from data.layout import CONFIG
-from data.messages import UserError, count
-from runtime.command import command_line, short
-from runtime.store.folders import locked
-from runtime.store.logs import Line, read_log, series
-from runtime.store.record import write_record
-from runtime.store.run import Run
+from data.chat.packing import Packed
+from data.files import CONFIG
+from data.messages import UserError, command_line, count, note, printable, short
+from runtime.generation import Sampling
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.run import Line, Run, locked, read_log
+from sample import continue_ids, stream
 
 COPYING = 32  # tokens in a row, from which a shared passage is no common phrase
 
 
-def add_yardsticks(run: Run) -> None:
-    """Before training, so that loss.png can show them from the start."""
-    if run.writes:
-        run.record["yardsticks"] = yardsticks(run.corpus)
-        write_record(run.folder, run.record)
-
-
 def _describe_result(run: Run) -> str:
-    best, others = run.best_scores["val_bpb"], run.record.get("yardsticks", {})
+    best, others = run.best["val_bpb"], run.record.get("yardsticks", {})
     result = f"{best:.2f} bits a byte on held-out text, where lower is better."
     if not others:
         return result
@@ -92,14 +86,30 @@ def review(run: Run, sample: str) -> str:
     copied = longest_copy(tokenizer.encode_passages([sample])[0], run.corpus.train)
     passage = tokenizer.decode(copied)
     run.record["longest_copy"] = {"tokens": len(copied), "text": passage}
-    parts = {"result": _describe_result(run)} if run.best_scores else {}
+    parts = {"result": _describe_result(run)} if run.best else {}
     parts["copying"] = _describe_copy(run, len(copied), passage)
     if series(lines, "val_loss")[1]:  # The log may have been deleted.
         parts["next"], command = _advise(run, lines)
     with suppress(OSError, UserError), locked(run.folder):  # A full disk costs only the figures.
-        write_record(run.folder, run.record)
+        run.note_down()
     paragraphs = (
         textwrap.fill(text, 100, initial_indent=f"{label:10}", subsequent_indent=" " * 10)
         for label, text in parts.items()
     )
     return "\n".join([*paragraphs, f"{'':10}{command}"])
+
+
+def show_last_lines(run: Run) -> None:
+    """Print what the best checkpoint writes, or how it answers a question, and review the run."""
+    best, settings = Checkpoint.open(run.folder), run.settings
+    note(describe_end(run))
+    model, tokenizer = best.load(settings.device), best.tokenizer
+    how = Sampling(max_new_tokens=128, seed=settings.seed)
+    if isinstance(run.corpus.val, Packed):
+        question, _ = run.corpus.val.first_exchange()
+        text = "".join(continue_ids(model, tokenizer, question, how))
+    else:
+        question, text = [], "".join(piece for _, piece in stream(model, tokenizer, how))
+    print(printable((tokenizer.decode(question) + text).expandtabs()), flush=True)
+    chat = ["--chat"] if run.corpus.chats else []
+    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}\n\n{review(run, text)}")

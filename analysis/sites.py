@@ -1,5 +1,6 @@
 """Where each variant of a comparison trains: in which folder, process and checkout."""
 
+import ast
 import os
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -8,20 +9,18 @@ from typing import NamedTuple
 
 from analysis.checkouts import Worker, changes_from, find_checkout, time_in_turns
 from analysis.comparison import Comparison
-from analysis.planning import PlannedCell, folder_names, short_digest
+from analysis.planning import PlannedCell, folder_names, short_digest, weights_digest
 from analysis.variants import WORKING_TREE, Flags, Values
 from configs.settings import NEUTRAL, TEXT, Settings, flag
-from data.layout import cache_folder
-from data.messages import UserError, note
-from runtime.command import ROOT
-from runtime.job import Job
+from data.files import cache_folder
+from data.messages import ROOT, UserError, note
+from runtime.machine import Job
 from runtime.store import code
-from runtime.store.checkpoint import weights_digest
 
 # The baseline takes these from the working tree, so that both train on the same batches.
 SHARED = TEXT | {"tokenizer", "vocab_size", "context", "batch_size", "steps", "seed"}
 SHARED |= {"fit_vocab", "device", "precision"}
-SCORING = {"runtime/training/evaluation.py", "data/batches.py", "data/packing.py"}
+SCORING = {"data/batches.py", "data/chat/packing.py"}
 
 
 class Site(NamedTuple):
@@ -49,6 +48,17 @@ def own_worker(job: Job, stack: ExitStack) -> Worker:
     return stack.enter_context(closing(Worker("a run", ROOT, job, cache_folder())))
 
 
+def _data_digest(root: Path) -> str:
+    sources = code.training_sources(root).items()
+    return code.training_digest({name: text for name, text in sources if name.startswith("data/")})
+
+
+def _scoring(root: Path) -> list[str]:
+    """The functions of train.py that score the held-out text."""
+    body = ast.parse(code.training_sources(root)["train.py"]).body
+    return [ast.dump(f) for f in body if getattr(f, "name", "") in ("evaluate", "total_loss")]
+
+
 class Against:
     """The other code of --against, and a worker for each side."""
 
@@ -60,10 +70,15 @@ class Against:
                 f"the code that trains is the same as in {name}, comments aside, so there is "
                 "nothing to compare"
             )
-        self.digest, self.diff = code.training_digest(root), "\n".join(changes.values())
+        self.digest, self.diff = (
+            code.training_digest(code.training_sources(root)),
+            "\n".join(changes.values()),
+        )
 
         self.notes = []
-        if scoring := SCORING & changes.keys():
+        if scoring := SCORING & changes.keys() | (
+            {"train.py"} if _scoring(root) != _scoring(ROOT) else set()
+        ):
             self.notes.append(
                 f"Warning: each side scores itself, and {', '.join(sorted(scoring))} has changed. "
                 "The verdict holds only if both still score the same thing."
@@ -77,7 +92,7 @@ class Against:
         # The cache knows nothing of the code that filled it, so an edit to that needs its own.
         caches = [cache_folder()] * 2
         if any(file.startswith("data/") for file in changes):
-            caches = [cache_folder() / code.training_digest(r, "data/") for r in (root, ROOT)]
+            caches = [cache_folder() / _data_digest(r) for r in (root, ROOT)]
             stack.callback(os.environ.update, NANOGLU_CACHE=str(cache_folder()))
             os.environ["NANOGLU_CACHE"] = str(caches[1])  # This process prepares the text too.
         self.theirs = stack.enter_context(closing(Worker(name, root, job, caches[0])))

@@ -4,23 +4,21 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
+from analysis import timing
+from analysis.logs import series
+from analysis.sizing import FRESH_EPOCHS, MAX_EPOCHS
 from configs.settings import Settings, read_config
-from data.corpus import Corpus
-from data.layout import cache_folder
-from data.messages import count, note, printable
-from data.packing import Packed
+from data.chat.packing import Packed
+from data.corpus import Corpus, prepare
+from data.files import cache_folder
+from data.messages import count, note, printable, short
 from data.preview import Preview, preview
 from data.readers.download import Dropped, Refused
 from model import ModelConfig
-from runtime import hardware
-from runtime.command import short
-from runtime.store.checkpoint import Checkpoint
-from runtime.store.logs import read_log, series
-from runtime.store.options import pretrained_tokenizer
-from runtime.store.run import Run
-from runtime.training import timing
-from runtime.training.sampled_softmax import as_scored
-from runtime.training.sizing import FRESH_EPOCHS, MAX_EPOCHS
+from runtime import machine
+from runtime.shortcuts import as_scored
+from runtime.store.checkpoint import named_tokenizer
+from runtime.store.run import Run, read_log
 
 
 def outside_embedding(config: ModelConfig, parameters: int) -> int:
@@ -38,14 +36,27 @@ def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
     )
 
 
+def describe_without_training(settings: Settings) -> str:
+    """What --dry-run or --prepare-only does."""
+    if settings.dry_run:
+        return describe_dry_run(settings)
+    corpus = prepare(settings, named_tokenizer(settings))
+    corpus.check_enough(settings.context)
+    return describe_prepared(corpus)
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.2f} GB"
+
+
 def describe_dry_run(settings: Settings) -> str:
     seen = _preview(settings)
     if settings.fit_vocab:
         settings = replace(settings, vocab_size=seen.vocab_size)
     config = settings.model_config()
-    tokens, flops = settings.tokens, as_scored(config, settings).flops_per_token
-    fixed, each = hardware.memory_needed(settings, config)
-    rows, size = hardware.micro_batch(settings, config, 1), hardware.gigabytes
+    tokens, flops = settings.tokens, as_scored(settings, config.vocab_size).flops_per_token
+    fixed, each = machine.memory_needed(settings, config)
+    rows, size = machine.micro_batch_size(settings, config, 1, check=False), _gigabytes
     return (
         f"{describe_model(config)}\n"
         f"compute   {flops:,} FLOPs a token, "
@@ -65,10 +76,8 @@ def _quoted(shapes: str, document: str) -> str:
 
 
 def _preview(settings: Settings) -> Preview:
-    source = settings.init_from
-    tokenizer = Checkpoint.open(source).tokenizer if source else pretrained_tokenizer(settings)
     try:
-        return preview(settings, tokenizer)
+        return preview(settings, named_tokenizer(settings))
     except Dropped as error:  # a plan may be made where the text is out of reach
         if isinstance(error, Refused):
             raise
@@ -141,7 +150,9 @@ def describe_run(run: Run) -> str:
     settings, corpus, size = run.settings, run.corpus, run.job.size
     documents = count(corpus.train.text.documents, "document")
     parts = (
-        f" ({run.micro_batch} at a time)" if run.micro_batch * size < settings.batch_size else ""
+        f" ({run.micro_batch_size} at a time)"
+        if run.micro_batch_size * size < settings.batch_size
+        else ""
     )
     epochs = settings.tokens / corpus.train.epoch(settings.context)
     plan = _describe_plan(settings, run.record["parameters"], f"{epochs:.2f} epochs", parts)
@@ -187,15 +198,6 @@ def describe_scores(label: str, scores: dict[str, float]) -> str:
     )
 
 
-def describe_divergence(run: Run, step: int) -> str:
-    kept = f"; {short(run.last)} still holds step {run.step}" if run.step else ""
-    precision = " or --precision fp32" if run.settings.precision == "fp16" else ""
-    return (
-        f"the loss is not finite at step {step}{kept}. Train again with a lower --lr than "
-        f"{run.settings.lr:g} or a longer --warmup{precision}"
-    )
-
-
 def describe_prepared(corpus: Corpus) -> str:
     tokens = f"data      {corpus.train.count:,} tokens, {corpus.val.scored:,} held out"
     advice = (
@@ -215,5 +217,5 @@ def describe_end(run: Run) -> str:
             f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
             f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"
         )
-    step = run.best_scores.get("step", run.step)
+    step = run.best.get("step", run.step)
     return f"{warning}\nA sample from the best checkpoint, of step {step:,}:\n"

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import tyro
 
-from configs.flags import parse_value
-from configs.settings import OUTPUT, TYPES, Settings, flag, read_config, suggestion
+from configs.settings import NEUTRAL, TYPES, Settings, flag, read_config, suggestion
 from data.messages import UserError, hide_secrets
-from runtime.store.options import choose_settings
+from runtime.store.options import choose_settings, parse_given
 
 TUNING_SEED = 1_000_000  # It is added to the first seed, so it is never among those reported.
 MAX_VARIANTS = 256  # in all cells together
@@ -56,6 +55,26 @@ class Choice(NamedTuple):
     values: Values
 
 
+def parse_value(name: str, text: str) -> Any:
+    """A setting's value from its text, as its flag would read it."""
+    if TYPES[name] is bool:
+        return {"true": True, "false": False}[text.lower()]
+    return parse_given([flag(name), text])[name]
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """What to type for these values, in a command that is shown to the user."""
+    words = []
+    for name, value in values.items():
+        if value is True or value is False:
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, str) and value.startswith("-"):
+            words.append(f"{flag(name)}={value}")
+        else:
+            words += flag(name), *map(str, value if isinstance(value, tuple) else [value])
+    return words
+
+
 def setting_of(spec: str) -> str:
     return spec.partition("=")[0].lstrip("-").replace("-", "_")
 
@@ -74,7 +93,7 @@ def across_specs(flags: Flags) -> list[str]:
 def parse_spec(spec: str, option: str) -> list[tuple[str, Any]]:
     """Each value of FLAG=A,B, with its label."""
     name, texts = setting_of(spec), [text.strip() for text in spec.partition("=")[2].split(",")]
-    if name in {"seed", "device"} | OUTPUT:
+    if name in {"seed", "device"} | (NEUTRAL - {"micro_batch_size"}):
         raise UserError(f"{option} cannot change {flag(name)}")
     if name not in TYPES:
         raise UserError(f"{option}: {name} is not a setting{suggestion(name, TYPES)}")
@@ -156,5 +175,5 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
             raise UserError(f"{name} repeats the settings of another variant")
         for lr in flags.lrs:
             replace(settings, lr=settings.lr if lr == "auto" else lr).check()
-        variants[name] = replace(settings, seconds_allowed=None)  # All seeds take the same steps.
+        variants[name] = replace(settings, minutes=None)  # All seeds take the same steps.
     return variants

@@ -2,8 +2,8 @@
 
 python -P worker.py CHECKOUT
 
-That may be an older release, so this uses released names only. Each line of stdin is a request in
-JSON, and the answers are such lines too.
+That may be an older release, so this uses only names that every release has. Each line of stdin
+is a request in JSON, and the answers are such lines too.
 """
 
 import dataclasses
@@ -21,8 +21,10 @@ def main() -> None:
     sys.path.insert(0, sys.argv[1])
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What an edited model prints is no answer.
-    names = "train", "runtime.options", "configs.settings", "data.messages"
-    train, options, settings, messages = map(importlib.import_module, names)
+    package = "nanoglu." if os.path.exists(os.path.join(sys.argv[1], "api.py")) else ""  # installed
+    train, messages = (
+        importlib.import_module(package + name) for name in ("train", "data.messages")
+    )
 
     def answer(**values: Any) -> None:
         with suppress(BrokenPipeError):
@@ -36,13 +38,16 @@ def main() -> None:
     for request in map(json.loads, filter(str.strip, sys.stdin)):
         try:
             if "flags" in request:  # A flag that this checkout does not have is left out.
-                known = {"config", *(f.name for f in dataclasses.fields(settings.Settings))}
+                known = {"config", *(f.name for f in dataclasses.fields(train.Settings))}
                 flags = [w for n, words in request["flags"].items() if n in known for w in words]
-                answer(done=dataclasses.asdict(options.read_options(flags, "compare")[0]))
+                answer(done=dataclasses.asdict(train.read_options(flags, "compare")[0]))
                 continue
             values = {n: tuple(v) if type(v) is list else v for n, v in request["settings"].items()}
-            with suppress(train.Diverged):
-                train.train(settings.Settings(**values), request["resume"], on_step)
+            try:
+                train.train(train.Settings(**values), request["resume"], on_step)
+            except messages.UserError as error:
+                if type(error).__name__ != "Diverged":
+                    raise
             gc.collect()
             answer(done=None)
         except (messages.UserError, OSError) as error:

@@ -13,16 +13,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from analysis import advice
+from analysis.logs import series
 from analysis.summary import outside_embedding
 from benchmarks.measure import table
-from configs.flags import parse
+from configs.settings import Settings, parse
 from data import text
-from data.corpus import find_sources, read_and_split
-from data.settings import DataSettings
-from runtime.command import command
-from runtime.store.logs import read_log, series
+from data.corpus import choose_reader, find_sources, read_and_split
+from data.messages import command
 from runtime.store.options import read_options
-from runtime.store.run import Run
+from runtime.store.run import Run, read_log
 from train import train
 
 RESULTS = Path(__file__).with_name("advice.jsonl")
@@ -59,9 +58,10 @@ def stored() -> list[Row]:
 
 def shuffled_pieces(data: tuple[str, ...], folder: Path) -> list[str]:
     """So that any part of them is text of one kind, and more of it adds nothing but length."""
-    settings = DataSettings(data=data, val_bytes=0)
-    read_and_split(find_sources(settings)[0], [], settings, folder)
-    pieces = text.spread_sample(folder / "train.txt", 11_000_000)
+    settings = Settings(data=data, val_bytes=0)
+    reader = choose_reader(settings)
+    read_and_split(find_sources(settings, reader)[0], [], settings, reader, folder)
+    pieces = text.spread_sample(folder / "train", 11_000_000)
     random.Random(0).shuffle(pieces)
     return pieces
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, peak_megabytes, seconds, table
-from data import corpus, packing
-from data.readers.finding import standard_library
-from data.settings import DataSettings
+from configs.settings import Settings
+from data import corpus
+from data.chat import packing
+from data.text import standard_library
 
 CASES = (10_000, 20), (100_000, 20), (100_000, 2)  # rows, and lines in an answer
 
@@ -30,21 +31,23 @@ def write_rows(path: Path, rows: int, length: int) -> None:
 
 
 def preparing(path: Path) -> list[str]:
-    settings = DataSettings((str(path),))
+    settings = Settings(data=(str(path),))
     whole = seconds(lambda: corpus.prepare(settings).train.epoch(1024))
     tokenizer = corpus.prepare(settings).tokenizer
-    found, _, _ = corpus.find_sources(settings)
-    size = corpus.read_and_split(found, [], settings, path.parent)["texts"]["train"]["size"] / 1e6
+    summary = corpus.read_and_split(
+        [path], [], settings, corpus.choose_reader(settings), path.parent
+    )
+    size = summary["texts"]["train"]["size"] / 1e6
     took = seconds(
-        lambda: packing.tokenize(path.with_name("train.txt"), tokenizer, path.with_name("ids"))
+        lambda: packing.tokenize(path.with_name("train"), tokenizer, path.with_name("ids"))
     )
     return [f"{size:.1f}", f"{size / took:.2f}", f"{whole:.1f}", f"{peak_megabytes():.0f}"]
 
 
 def asking(path: Path) -> str:
-    from runtime.prompts import encode_chat
+    from runtime.chat import encode_chat
 
-    tokenizer, times = corpus.prepare(DataSettings((str(path),))).tokenizer, []
+    tokenizer, times = corpus.prepare(Settings(data=(str(path),))).tokenizer, []
     exchange = [{"role": role, "content": "A line of a chat."} for role in ("user", "assistant")]
     for turns in 10, 150, 1500:
         took = seconds(partial(encode_chat, tokenizer, (exchange * turns)[:-1], 256, 64), 5, 1)

@@ -18,10 +18,9 @@ import tyro
 
 from benchmarks import speed
 from benchmarks.measure import table
-from configs.flags import parse
-from data.messages import UserError, note
-from runtime import hardware
-from runtime.command import ROOT, command
+from configs.settings import parse
+from data.messages import ROOT, UserError, command, note
+from runtime import machine
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
 SMALL += " --negatives 0"  # as in the large preset
@@ -128,7 +127,7 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
             sections.append(
                 f"{part}: {'passed' if worked else 'FAILED'}\n\n{output.strip()[-6000:]}"
             )
-    peak = hardware.peak_flops(device)
+    peak = machine.peak_flops(device)
     lines = [
         [
             {"ours": "nanoglu, Muon", "theirs": "transformers, AdamW"}[part],
@@ -156,7 +155,7 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
 @command
 def main(argv: list[str]) -> None:
     start, flags = time.monotonic(), parse(Flags, argv)
-    if flags.device not in {"cuda", "cpu"} & set(hardware.devices()):
+    if flags.device not in {"cuda", "cpu"} & set(machine.devices()):
         raise UserError(f"torch {torch.__version__} has no {flags.device} here; try --device cpu")
     if flags.out.exists() and not flags.out.read_bytes().startswith(b"# gpu-check\n"):
         raise UserError(f"{flags.out} would be lost; choose another --out")
@@ -168,11 +167,11 @@ def main(argv: list[str]) -> None:
             outputs[part] = run_part(
                 part, flags.device, Path(folder), start + end * patience - time.monotonic()
             )
-    machine = hardware.describe(
+    described = machine.describe(
         flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))
     )
     system = f"Python {platform.python_version()}, {platform.platform()}, CUDA {torch.version.cuda}"
-    head = "\n".join([*machine.values(), system, f"took {time.monotonic() - start:.0f} s"])
+    head = "\n".join([*described.values(), system, f"took {time.monotonic() - start:.0f} s"])
     body = "\n\n".join([head, *describe(outputs, flags.device)])
     report = f"# gpu-check\n\n```text\n{body}\n```\n"
     flags.out.write_text(report, "utf-8")

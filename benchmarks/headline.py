@@ -17,10 +17,9 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
-from configs.flags import parse_known
-from runtime.command import ROOT
-from runtime.store.logs import read_log
-from runtime.store.options import read_run_settings
+from configs.settings import parse_known
+from data.messages import ROOT
+from runtime.store.run import read_log, read_run_settings
 
 FIRST_SEED = 200  # No preset or rule was tuned on a seed from here on.
 

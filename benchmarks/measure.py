@@ -95,7 +95,7 @@ def matmul_rate(device: str, precision: str) -> float:
     """FLOP/s of a large square matmul at its fastest: the most that training could reach."""
     import torch  # not at the top, where it would count towards every peak
 
-    from runtime.hardware import DTYPES, tune_process
+    from runtime.machine import DTYPES, tune_process
 
     tune_process(device)
     size = 8192 if device == "cuda" else 2048

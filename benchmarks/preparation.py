@@ -13,8 +13,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, peak_megabytes, seconds, table
+from configs.settings import Settings
 from data import corpus, text
-from data.readers import finding
+from data.tokenizer import OwnTokenizer
 
 LAYOUTS = "one file", "one line", "many files"
 
@@ -22,7 +23,7 @@ LAYOUTS = "one file", "one line", "many files"
 def write_text(folder: Path, layout: str, megabytes: int) -> None:
     folder.mkdir()
     left = megabytes * 10**6
-    for number, source in enumerate(cycle(finding.standard_library())):
+    for number, source in enumerate(cycle(text.standard_library())):
         content = Path(source).read_text("utf-8")[:left]
         with (folder / f"{number if layout == 'many files' else 0}.txt").open("ab") as file:
             left -= file.write(
@@ -34,7 +35,7 @@ def write_text(folder: Path, layout: str, megabytes: int) -> None:
 
 
 def preparing(folder: Path) -> tuple[float, float]:
-    settings = corpus.DataSettings(data=(str(folder),))
+    settings = Settings(data=(str(folder),))
     return seconds(lambda: corpus.prepare(settings)), peak_megabytes()
 
 
@@ -54,8 +55,8 @@ def training(folder: Path) -> tuple[float, float]:
 
 def tokenizing(folder: Path) -> tuple[float, float]:
     """MB/s from file to file, and of one call of sentencepiece on the same text in memory."""
-    tokenizer = corpus.prepare(corpus.DataSettings(data=(str(folder),))).tokenizer
-    assert isinstance(tokenizer, corpus.OwnTokenizer)
+    tokenizer = corpus.prepare(Settings(data=(str(folder),))).tokenizer
+    assert isinstance(tokenizer, OwnTokenizer)
     source = folder / "0.txt"
     passages = [part for parts in text.passages(source) for part in parts]
     ours = seconds(lambda: corpus.tokenize(source, tokenizer, folder.with_name("tokens")))

@@ -15,14 +15,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from analysis import sizing
+from analysis.sizing import parse_size
 from benchmarks.measure import describe_machine, seconds, table
-from configs.flags import parse
-from configs.settings import parse_size
-from runtime.command import ROOT, command
-from runtime.store.logs import read_log
-from runtime.store.options import read_run_settings
-from runtime.store.record import read_record
-from runtime.training import sizing
+from configs.settings import parse
+from data.messages import ROOT, command
+from runtime.store.run import read_log, read_record, read_run_settings
 
 RESULTS = Path(__file__).with_name("sizing.jsonl")
 Row = dict[str, Any]

@@ -1,5 +1,7 @@
 """Training and decoding speed, beside transformers on the same shape: `make bench`."""
 
+from runtime import machine  # isort: skip  # It has to come before torch.
+
 import json
 import shutil
 import statistics
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 
@@ -25,14 +27,12 @@ from benchmarks.measure import (
     peak_megabytes,
     table,
 )
-from configs.flags import parse
-from configs.settings import one_of
-from data.messages import note
-from runtime import hardware
-from runtime.command import command
+from configs.settings import Device, parse
+from data.messages import command, note
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.options import read_options, read_run_settings
+from runtime.store.options import read_options
+from runtime.store.run import read_run_settings
 from sample import stream
 from train import OnStep, train
 
@@ -51,7 +51,7 @@ Row = dict[str, float]
 class Flags:
     """Time training and decoding, ours and transformers', in processes that take turns."""
 
-    device: Annotated[str, one_of("device")] = "auto"
+    device: Device = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
     out: Path = Path("runs/bench.json")
     """Where the figures go as JSON."""
@@ -113,7 +113,7 @@ def their_training(run: Path, fast: bool, turns: Turns | None = None) -> Row:
     (stretches, steps), clock = timing_plan(settings.device), turns or Turns()
     for _ in range(2 + stretches):
         for _ in range(steps):
-            with torch.autocast(settings.device, hardware.DTYPES[settings.precision], mixed):
+            with torch.autocast(settings.device, machine.DTYPES[settings.precision], mixed):
                 loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -132,10 +132,10 @@ def decoding_row(generate: Callable[[], int], turns: Turns) -> Row:
     return {"tokens_per_s": tokens / turns.median()}
 
 
-def our_decoding(run: Path, samples: int, fast: bool, turns: Turns) -> Row:
+def our_decoding(run: Path, samples: int, turns: Turns) -> Row:
     checkpoint = Checkpoint.open(run)
     model = checkpoint.load(read_run_settings(run).device)
-    how = Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0, fast=fast)
+    how = Sampling(max_new_tokens=NEW_TOKENS, num_samples=samples, seed=0)
     return decoding_row(lambda: len(list(stream(model, checkpoint.tokenizer, how))), turns)
 
 
@@ -197,9 +197,8 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
         rows |= in_turns(large)
     decoding: dict[str, Callable[..., Row]] = {
         "decode transformers": partial(their_decoding, run),
-        "decode 1 sample, --no-fast": partial(our_decoding, run, 1, False),
-        "decode 1 sample": partial(our_decoding, run, 1, True),
-        "decode 8 samples": partial(our_decoding, run, 8, True),
+        "decode 1 sample": partial(our_decoding, run, 1),
+        "decode 8 samples": partial(our_decoding, run, 8),
     }
     if device == "cpu" and shutil.which("llama-bench"):
         decoding["decode llama.cpp"] = partial(llama_cpp_decoding, run)
@@ -210,10 +209,10 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
 @command
 def main(argv: list[str]) -> None:
     flags = parse(Flags, argv)
-    device = hardware.choose_device(flags.device)
-    precision = hardware.choose_precision("auto", device)
+    device = machine.choose_device(flags.device)
+    precision = machine.choose_precision("auto", device)
     flags.out.parent.mkdir(parents=True, exist_ok=True)
-    rate, peak = in_own_process(matmul_rate, device, precision), hardware.peak_flops(device)
+    rate, peak = in_own_process(matmul_rate, device, precision), machine.peak_flops(device)
     with TemporaryDirectory() as folder:
         rows = measure_all(device, precision, Path(folder))
 
@@ -238,9 +237,9 @@ def main(argv: list[str]) -> None:
         cells = [format(row[key], form) if key in row else "" for key, form in formats.items()]
         lines.append([name, *cells, baselines.get(name, "").partition(" ")[2]])
 
-    machine = describe_machine() + (f", {torch.cuda.get_device_name()}" if device == "cuda" else "")
-    print(f"{machine}; {precision} matmul at {rate / 1e9:,.0f} GFLOP/s\n\n{table(*lines)}")
-    figures = {"machine": machine, "precision": precision, "matmul_flops_per_s": rate}
+    where = describe_machine() + (f", {torch.cuda.get_device_name()}" if device == "cuda" else "")
+    print(f"{where}; {precision} matmul at {rate / 1e9:,.0f} GFLOP/s\n\n{table(*lines)}")
+    figures = {"machine": where, "precision": precision, "matmul_flops_per_s": rate}
     flags.out.write_text(json.dumps(figures | {"rows": rows, "baselines": baselines}, indent=2))
     note(f"\nThe same figures are in {flags.out}")
 

@@ -22,10 +22,9 @@ from analysis.report import markdown_table
 from analysis.statistics import ALPHA, verdict_of
 from benchmarks import study_cells
 from benchmarks.study_cells import CELLS, FFN_CELLS, IDEA_CELLS, MARGIN, Cell
-from configs.flags import parse
+from configs.settings import parse
 from data.files import write_whole
-from data.messages import UserError
-from runtime.command import ROOT, command
+from data.messages import ROOT, UserError, command
 
 NAMES = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "relu2": "ReLU²"}
 # A table's intervals share the 5% (Bonferroni), whether or not all of its cells have been trained.

@@ -12,9 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from data.layout import RESULTS
-from data.messages import UserError
-from runtime.command import ROOT
+from analysis.report import RESULTS
+from data.messages import ROOT, UserError
 
 MARGIN = 0.01  # nats a token, within which two variants count as equal
 

@@ -1,210 +1,229 @@
-"""Every setting of a training run. The names are the same in TOML files and as flags."""
+"""Every setting of a training run. The names are the same in TOML files and as flags.
+
+A new setting is one line in `Settings`, such as `z_loss: float = limited(0.0, least=0)`.
+"""
 
 import difflib
+import json
 import math
 import numbers
+import operator
 import os
 import re
 import tomllib
 import types
 import typing
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from dataclasses import MISSING, asdict, dataclass, field, fields, make_dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 import tomli_w
 import tyro
 
-from data.messages import UserError, hide_secrets
-from data.settings import DataSettings
+from data.messages import UserError, hide_secrets, listed
 from model import FFNS, ModelConfig, ffn_width
 
+T = TypeVar("T")
 PRESETS = Path(__file__).parent
-MAX_VOCAB = 2**18
-MAX_CONTEXT = 2**20
-MAXIMUM = {  # far past any real use; every other number can be at most 2**64
-    "vocab_size": MAX_VOCAB,
-    "context": MAX_CONTEXT,
-    "dim": 2**16,
-    "layers": 1024,
-    "ffn_dim": 2**20,
-    "multiple_of": 2**20,
-    "ffn_multiplier": 100,
-    "batch_size": 2**16,
-    "steps": 10**12,
-    "minutes": 10**6,
-    "lr": 1e30,
-    "weight_decay": 1000,
-    "embed_init": 1000,
-    "clip": 1e30,
-    "rope_theta": 1e30,
-}
-CHOICES: dict[str, Collection[str]] = {
-    "ffn": FFNS.keys(),
-    "optimizer": ("muon", "adamw"),
-    "device": ("auto", "cuda", "mps", "cpu"),
-    "precision": ("auto", "bf16", "fp16", "fp32"),
-    "compile": ("auto", "on", "off"),
-}
-FRACTIONS = {"warmup", "decay", "dropout", "momentum"}
-MAY_BE_ZERO = {"seed", "weight_decay", "clip", "embed_init", "negatives", *FRACTIONS}
+LIMITS = {"least": operator.ge, "above": operator.gt, "most": operator.le, "below": operator.lt}
+Device = Literal["auto", "cuda", "mps", "cpu"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 
-def one_of(name: str) -> Any:
-    return tyro.conf.arg(metavar="{" + ",".join(CHOICES[name]) + "}")
+def limited(default: Any, **limits: float) -> Any:
+    """A field with some of the `LIMITS`. Any other number only has to be finite."""
+    return field(default=default, metadata=limits)
 
 
-_STOCK_FIELDS = {
-    *("vocab_size", "dim", "layers", "heads", "kv_heads", "context", "ffn", "ffn_dim"),
-    *("dropout", "tie_embeddings", "rope_theta", "norm_eps"),
-}
-# Whatever other fields an edit has given ModelConfig are settings too.
-ADDED = {f.name: f.default for f in fields(ModelConfig) if f.name not in _STOCK_FIELDS}
-_AddedSettings: Any = make_dataclass(
-    "_AddedSettings",
-    [
-        (name, Annotated[kind, tyro.conf.arg(help="From model.py.")], field(default=ADDED[name]))
-        for name, kind in typing.get_type_hints(ModelConfig).items()
-        if ADDED.get(name, MISSING) is not MISSING
-    ],
-    frozen=True,
-    kw_only=True,
-)
+@dataclass(frozen=True, kw_only=True)
+class Settings(ModelConfig):
+    """The model, the text, the optimization, the hardware and the output, in that order."""
 
-
-@dataclass(frozen=True)
-class ModelSettings(_AddedSettings):
-    ffn: Annotated[str, one_of("ffn")] = ModelConfig.ffn
-    """The feed-forward network. The first five are gated, the others plain."""
-    size: str | None = field(default=None, kw_only=True)
-    """Parameters, such as 0.5M, 20M or 1B. Picks the shape, vocabulary, batch and steps."""
-    dim: int = 144
+    # The model. A field that an edit adds to ModelConfig is a setting too, by inheritance.
+    vocab_size: int = limited(4096, least=1, most=2**18)
+    """Tokens to learn. A small text gives fewer, a large alphabet more."""
+    dim: int = limited(144, least=1, most=2**16)
     """The width of the residual stream. At a multiple of 3, all FFNs have equal parameters."""
-    layers: int = 3
+    layers: int = limited(3, least=1, most=1024)
     """Transformer blocks."""
-    heads: int = 4
+    heads: int = limited(4, least=1)
     """Query heads."""
-    kv_heads: int = 2
+    kv_heads: int = limited(2, least=1)
     """Key and value heads, from 1 to --heads."""
-    context: int = 128
+    context: int = limited(128, least=1, most=2**20)
     """Tokens in a training sequence."""
-    dropout: float = ModelConfig.dropout
-    """Dropout on each block's two outputs."""
-    ffn_dim: int | None = ModelConfig.ffn_dim
+    ffn: Annotated[str, tyro.conf.arg(metavar=f"{{{','.join(FFNS)}}}")] = ModelConfig.ffn
+    """The feed-forward network. The first five are gated, the others plain."""
+    ffn_dim: int | None = limited(ModelConfig.ffn_dim, least=1, most=2**20)
     """The FFN's width outright. Without it, 4 x dim if plain and 8/3 x dim if gated."""
-    ffn_multiplier: float = 1.0
-    """Scales the FFN's width before rounding, as in LLaMA."""
-    multiple_of: int | None = None
-    """Round the FFN's width up to this. Without it, a power of two of at most dim / 32."""
+    dropout: float = limited(ModelConfig.dropout, least=0, below=1)
+    """Dropout on each block's two outputs."""
     tie_embeddings: bool = ModelConfig.tie_embeddings
     """Use one matrix for the embedding and the output layer."""
-    rope_theta: float = ModelConfig.rope_theta
+    rope_theta: float = limited(ModelConfig.rope_theta, above=0, most=1e30)
     """The base of RoPE's wavelengths."""
+    norm_eps: tyro.conf.Suppress[float] = ModelConfig.norm_eps  # It is no flag.
+    ffn_multiplier: float = limited(1.0, above=0, most=100)
+    """Scales the FFN's width before rounding, as in LLaMA."""
+    multiple_of: int | None = limited(None, least=1, most=2**20)
+    """Round the FFN's width up to this. Without it, a power of two of at most dim / 32."""
+    size: str | None = None
+    """Parameters, such as 0.5M, 20M or 1B. Picks the shape, vocabulary, batch and steps."""
 
+    # The text
+    data: tuple[str, ...] = ()
+    """Files, folders, archives, globs, URLs, or Hub datasets as owner/name[:config[:split]].
+    Without it, the source of Python's standard library."""
+    val_data: tuple[str, ...] = ()
+    """Held-out text. Without it, 10% of --data is split off."""
+    text_field: str | None = None
+    """Where a table's text is: a column's name or number, or a dotted path such as data.text."""
+    split_on: str | None = None
+    """Start a document at each of these, such as a newline (\\n) or <|endoftext|>."""
+    encoding: str = "utf-8"
+    """The encoding of the text files."""
+    max_bytes: int | None = limited(None, least=1)
+    """Read no more than this much of --data."""
+    val_bytes: int = limited(200_000, least=1)
+    """Hold out no more than this much, so that evaluation stays cheap."""
+    fit_vocab: bool = False
+    """Learn fewer than --vocab-size tokens from a text that is small enough to overfit them."""
+    tokenizer: str = "bpe"
+    """bpe learns --vocab-size tokens, chars has one for each character, and a run, checkpoint
+    folder or Hub name uses that model's."""
 
-@dataclass(frozen=True)
-class OptimizationSettings:
-    steps: int = 500
+    # The optimization
+    steps: int = limited(500, least=1, most=10**12)
     """Optimizer steps."""
-    minutes: float | None = field(default=None, kw_only=True)
+    minutes: float | None = limited(None, above=0, most=10**6)
     """Time this machine, and pick the steps and the size that end lowest in this long."""
-    batch_size: int = 16
+    batch_size: int = limited(16, least=1, most=2**16)
     """Sequences a step, over all processes."""
-    micro_batch_size: int | None = None
+    micro_batch_size: int | None = limited(None, least=1)
     """Sequences that a process takes at a time. Without it, as many as suit its memory."""
-    optimizer: Annotated[str, one_of("optimizer")] = "muon"
+    optimizer: Literal["muon", "adamw"] = "muon"
     """Muon for the blocks' matrices with AdamW for the rest, or AdamW alone."""
-    lr: float | None = None
+    lr: float | None = limited(None, above=0, most=1e30)
     """The peak learning rate. Without it, one that suits the optimizer and --dim."""
-    momentum: float = 0.9
+    embed_lr_share: float | None = limited(None, least=0)
+    """The embedding's share of --lr. Without it, 0.5 beside Muon and 1 under AdamW."""
+    momentum: float = limited(0.9, least=0, below=1)
     """Muon's momentum."""
-    weight_decay: float = 0.1
+    weight_decay: float = limited(0.1, least=0, most=1000)
     """Decoupled weight decay, on matrices only."""
-    warmup: float = 0.03
+    warmup: float = limited(0.03, least=0, most=1)
     """The share of the steps over which the learning rate rises."""
-    decay: float = 0.6
+    decay: float = limited(0.6, least=0, most=1)
     """The share of the steps, at the end, over which the learning rate falls towards zero."""
-    milestones: tuple[int, ...] = field(default=(), kw_only=True)
+    milestones: tuple[int, ...] = ()
     """The steps at which equal parts of the learning-rate schedule end, as --minutes paced them."""
-    clip: float = 1.0
+    clip: float = limited(1.0, least=0, most=1e30)
     """The largest gradient norm; 0 turns clipping off."""
-    embed_init: float = field(default=0.0, kw_only=True)
+    embed_init: float = limited(0.0, least=0, most=1000)
     """Start the embedding from which tokens stand near which in the text, as vectors of this
     length. 0 leaves it random."""
-    negatives: int = field(default=0, kw_only=True)
+    negatives: int = limited(0, least=0)
     """Train with a sampled softmax, over the batch's targets and this many random other tokens.
     0 scores the whole vocabulary, as evaluation always does."""
-    seed: int = 0
+    seed: int = limited(0, least=0)
     """Decides the initial weights, the batches, the negatives and the dropout."""
     init_from: str | None = None
     """Fine-tune this run, checkpoint folder or Hub model, keeping its shape and tokenizer."""
-    refresh_embedding: bool = field(default=False, kw_only=True)
+    refresh_embedding: bool = False
     """With --init-from, on a text of twice the run's tokens or more, first move the embedding half
     way to what --embed-init would count from that text."""
 
-
-@dataclass(frozen=True)
-class HardwareSettings:
-    device: Annotated[str, one_of("device")] = "auto"
+    # The hardware
+    device: Device = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
-    precision: Annotated[str, one_of("precision")] = "auto"
+    precision: Precision = "auto"
     """auto is bf16 where it is native, fp16 on older GPUs and otherwise fp32."""
-    compile: Annotated[str, one_of("compile")] = "auto"
+    compile: Literal["auto", "on", "off"] = "auto"
     """auto uses torch.compile when the run is long enough to repay it."""
-    fast: bool = field(default=True, kw_only=True)
-    """--no-fast turns off the fast paths, so that only model.py computes."""
 
-
-@dataclass(frozen=True)
-class OutputSettings:
+    # The output
     out: str | None = None
     """The run's folder. Without it, a new one under runs/."""
-    log_every: int = 10
+    log_every: int = limited(10, least=1)
     """Steps between lines of metrics.jsonl."""
-    eval_every: int = 100
+    eval_every: int = limited(100, least=1)
     """Steps between evaluations, each of which may replace best/."""
-    save_every: int = 200
+    save_every: int = limited(200, least=1)
     """Steps between saves of last/."""
+    keep_every: int | None = limited(None, least=1)
+    """Also keep a checkpoint every this many steps, as step-N/."""
+    log_with: tuple[str, ...] = ()
+    """Trackers of accelerate to log to as well, such as wandb."""
     dry_run: bool = False
     """Print the model's size, FLOPs and memory and the text's first lines, and stop."""
-    keep_every: int | None = field(default=None, kw_only=True)
-    """Also keep a checkpoint every this many steps, as step-N/."""
-    log_with: tuple[str, ...] = field(default=(), kw_only=True)
-    """Trackers of accelerate to log to as well, such as wandb."""
-    prepare_only: bool = field(default=False, kw_only=True)
+    prepare_only: bool = False
     """Put the text's tokens in the cache, which can be copied to another machine, and stop."""
-    allow_future: bool = field(default=False, kw_only=True)
+    allow_future: bool = False
     """Train an edited model even though a position can see the tokens after it."""
 
-
-@dataclass(frozen=True)
-class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSettings, DataSettings):
-    # What is left of --minutes once they have chosen the settings. It is no flag, and not stored.
-    seconds_allowed: float | None = field(default=None, kw_only=True, compare=False)
+    @property
+    def width(self) -> int:
+        usual = ffn_width(self.dim, self.gated, self.ffn_multiplier, self.multiple_of)
+        return self.ffn_dim or usual
 
     @property
     def tokens(self) -> int:
         """How many the whole run trains on."""
         return self.steps * self.batch_size * self.context
 
+    def tokens_to_learn(self, text_bytes: int) -> int:
+        """A larger vocabulary has rarer tokens, which a model learns by heart. 1 MB suits 6,144."""
+        suitable = 256 * max(2, round(24 * (text_bytes / 1e6) ** 0.75))
+        return min(self.vocab_size, suitable) if self.fit_vocab else self.vocab_size
+
+    def share_done(self, step: int) -> float:
+        """How far the run is after a step, from 0 to 1. `milestones` cut it into equal parts."""
+        ends = [0, *(self.milestones or [self.steps])]
+        stretched = step * ends[-1] / self.steps  # A resume may have raised --steps.
+        return float(np.interp(stretched, ends, np.linspace(0, 1, len(ends))))
+
+    def model_config(self, **changes: Any) -> ModelConfig:
+        values = {f.name: getattr(self, f.name) for f in fields(ModelConfig)}
+        values["ffn_dim"] = self.width
+        return ModelConfig(**values | changes)
+
+    def differences(self, other: "Settings") -> list[str]:
+        return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
+
+    def shown(self) -> dict[str, Any]:
+        """The values as they are stored and printed, which is without the secrets in URLs."""
+        hidden = {n: tuple(map(hide_secrets, getattr(self, n))) for n in ("data", "val_data")}
+        return {name: getattr(self, name) for name in TYPES} | hidden
+
+    def fixed(self) -> dict[str, Any]:
+        """The values that no resume may change, as JSON gives them back."""
+        return json.loads(json.dumps({n: getattr(self, n) for n in TYPES if n not in CHANGEABLE}))
+
+    def to_toml(self) -> str:
+        """Without `out` and `minutes`, so that the file repeats these steps in a new folder."""
+        values = replace(self, out=None, minutes=None).shown()
+        del values["dry_run"], values["prepare_only"]
+        # TOML has no null, so None is left out where it is the default, and else spelt.
+        kept = {
+            n: v for n, v in values.items() if v is not None or getattr(Settings, n) is not None
+        }
+        return tomli_w.dumps({n: "None" if v is None else v for n, v in kept.items()})
+
     def check_values(self) -> None:
         """Check each setting on its own."""
-        check_added()
-        for name, value in asdict(self).items():
+        names = [*Settings.__annotations__, "config", "resume"]
+        for name in ModelConfig.__annotations__.keys() & names[names.index("ffn_multiplier") :]:
+            raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
+        check_limits(self)
+        for name, value in vars(self).items():
             for text in value if isinstance(value, tuple) else [value]:
                 if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
                     raise UserError(f"{flag(name)} {text} is not UTF-8 text; rename it")
-            if name in ADDED:
-                continue
-            if name in CHOICES:
-                check_choice(name, value)
-            elif isinstance(value, int | float) and not isinstance(value, bool):
-                check_number(name, value)
-        if self.size is not None:
-            parse_size(self.size)
+        if self.ffn not in FFNS:
+            raise UserError(f"--ffn {self.ffn} is not one of {listed(FFNS)}")
         if any(a >= b for a, b in pairwise([0, *self.milestones, 2**64])):
             raise UserError("--milestones must be steps, in rising order")
         if self.split_on == "":
@@ -229,68 +248,36 @@ class Settings(OutputSettings, HardwareSettings, OptimizationSettings, ModelSett
                 f"--kv-heads {self.kv_heads} does not divide --heads {self.heads}; "
                 f"it can be {listed(divisors(self.heads))}"
             )
-        if self.model_config().ffn_dim == 0:
+        if not self.width:
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
 
-    def model_config(self) -> ModelConfig:
-        shared = {f.name: getattr(self, f.name) for f in fields(ModelConfig) if f.name in TYPES}
-        config = ModelConfig(**shared)
-        derived = ffn_width(self.dim, config.gated, self.ffn_multiplier, self.multiple_of)
-        return replace(config, ffn_dim=self.ffn_dim or derived)
 
-    def differences(self, other: "Settings") -> list[str]:
-        return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
-
-    def shown(self) -> dict[str, Any]:
-        """The values as they are stored and printed, which is without the secrets in URLs."""
-        hidden = {n: tuple(map(hide_secrets, getattr(self, n))) for n in ("data", "val_data")}
-        return {name: getattr(self, name) for name in TYPES} | hidden
-
-    def to_toml(self) -> str:
-        """Without `out`, so that the file repeats the run in a new folder."""
-        values = self.shown() | {"out": None, "dry_run": None, "prepare_only": None}
-        values |= {name: "None" for name in ADDED if values[name] is None}  # TOML has no null
-        return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
-
-
-TYPES = typing.get_type_hints(Settings)
-del TYPES["seconds_allowed"]
+TYPES = {name: kind for name, kind in typing.get_type_hints(Settings).items() if name != "norm_eps"}
+ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by an edit of model.py
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "encoding", "max_bytes"}
 TEXT = TRAINING_TEXT | {"val_data", "val_bytes"}
-LAYOUT = {"micro_batch_size", *HardwareSettings.__annotations__}  # where and how it computes
-OUTPUT = set(OutputSettings.__annotations__)
-NEUTRAL = OUTPUT | {"micro_batch_size"}  # These leave a run's result alone.
-_TAKEN = {
-    *("config", "resume", "model", "vary", "across", "seeds", "lrs", "help", *vars(Settings)),
-    *(name for group in Settings.__bases__ for name in group.__annotations__),
-}
+NEUTRAL = {"out", "log_every", "eval_every", "save_every", "keep_every", "log_with", "dry_run"}
+NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size"}  # These leave the result alone.
+# A resume may change these. The text's settings are checked through the text that they lead to.
+CHANGEABLE = TEXT | NEUTRAL | {"steps", "minutes", "milestones", "device", "precision", "compile"}
 
 
-def check_added() -> None:
-    for name, default in ADDED.items():
-        if default is MISSING:
-            raise UserError(f"ModelConfig.{name} in model.py needs a plain default")
-        if name in _TAKEN:
-            raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
-
-
-def parse_size(size: str) -> float:
-    number = size.strip().lower().replace("_", "")
-    number = number.replace(",", "") if re.fullmatch(r"\d+(,\d{3})+", number) else number
-    with suppress(ValueError):
-        unit = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9}.get(number[-1:])
-        if 1e5 <= (count := float(number[:-1]) * unit if unit else float(number)) <= 1e10:
-            return count
-    raise UserError(f"--size must be from 0.1M to 10B, written like 500k or 20M, not {size}")
+def check_limits(values: Any) -> None:
+    """Check each number of a dataclass against the limits on its field."""
+    for each in fields(values):
+        value = getattr(values, each.name)
+        if not isinstance(value, int | float):
+            continue
+        limits = {word: limit for word, limit in each.metadata.items() if word in LIMITS}
+        for word, limit in (limits | {"most": limits.get("most", 2**64)}).items():
+            if not LIMITS[word](value, limit) or value == -math.inf:
+                rule = {"least": "at least", "most": "at most"}.get(word, word)
+                raise UserError(f"{flag(each.name)} must be {rule} {limit}, not {value}")
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def listed(values: Iterable[object]) -> str:
-    return ", ".join(map(str, values))
 
 
 def divisors(number: int) -> list[int]:
@@ -303,24 +290,20 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def check_choice(name: str, value: str) -> None:
-    if value not in CHOICES[name]:
-        raise UserError(f"{flag(name)} {value} is not one of {listed(CHOICES[name])}")
+def parse_known(kind: type[T], argv: list[str], **options: Any) -> tuple[T, list[str]]:
+    """A dataclass from a command's flags, and the arguments that are left over."""
+    config = [tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff]
+    if {"-h", "--help"} & set(argv):  # The help leaves out that None can be typed.
+        config.append(tyro.conf.DisallowNone)
+    return tyro.cli(kind, args=argv, config=config, return_unknown_args=True, **options)
 
 
-def check_number(name: str, value: float) -> None:
-    if name in ("dropout", "momentum"):
-        good, rule = 0 <= value < 1, "at least 0 and below 1"
-    elif name in FRACTIONS:
-        good, rule = 0 <= value <= 1, "from 0 to 1"
-    elif name in MAY_BE_ZERO:
-        good, rule = 0 <= value < math.inf, "0 or more"
-    else:
-        good, rule = 0 < value < math.inf, "above 0"
-    if not good:
-        raise UserError(f"{flag(name)} must be {rule}, not {value}")
-    if value > (most := MAXIMUM.get(name, 2**64)):
-        raise UserError(f"{flag(name)} can be at most {most}")
+def parse(kind: type[T], argv: list[str], **options: Any) -> T:
+    result, unknown = parse_known(kind, argv, **options)
+    if unknown:
+        hint = suggestion(unknown[0], map(flag, kind.__annotations__)) or "; --help lists the flags"
+        raise UserError(f"unknown argument {unknown[0]}{hint}")
+    return result
 
 
 def preset_names() -> list[str]:
@@ -337,41 +320,39 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    values.pop("fast", None)  # Stored configs have it. It never changed a result.
+    return {key.replace("-", "_"): value for key, value in values.items()}
 
 
 def convert_types(values: dict[str, Any], origin: object) -> dict[str, Any]:
     """Settings from a file or a Python call, each in its own type."""
     result = {}
-    for key, value in values.items():
-        setting = key.replace("-", "_")
-        if setting not in TYPES:
-            raise UserError(f"{origin}: {key} is not a setting{suggestion(key.lower(), TYPES)}")
+    for name, value in values.items():
+        if name not in TYPES:
+            raise UserError(f"{origin}: {name} is not a setting{suggestion(name.lower(), TYPES)}")
         try:
-            value = str(value) if setting == "size" and value is not None else value
-            unset = setting in ADDED and value == "None"
-            result[setting] = None if unset else _convert(value, TYPES[setting])
+            result[name] = _convert(str(value) if name == "size" else value, TYPES[name])
         except TypeError as error:
-            raise UserError(f"{origin}: {key} must be {error}, not {value!r}") from None
+            raise UserError(f"{origin}: {name} must be {error}, not {value!r}") from None
     return result
 
 
 def _convert(value: Any, kind: Any) -> Any:
     family, inner = typing.get_origin(kind), typing.get_args(kind)
     if family in (types.UnionType, typing.Union):
+        value = None if value == "None" else value
         return value if type(value) in inner else _convert(value, inner[0])
     if family is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(item, inner[0]) for item in items)
-    if family is typing.Literal:
+    if family is Literal:
         if value not in inner:
             raise TypeError(f"one of {listed(inner)}")
         return value
-    forms: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}.get(
-        kind, kind
-    )
-    if not isinstance(value, forms) or isinstance(value, bool) != (kind is bool):
+    forms: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}
+    if not isinstance(value, forms.get(kind, kind)) or isinstance(value, bool) != (kind is bool):
         raise TypeError(f"of type {kind.__name__}")
     return kind(value)

@@ -1,14 +1,64 @@
-"""Files that appear whole or not at all, and JSON that is checked as it is read."""
+"""Files: their names, writing them whole or not at all, and one message for a damaged one."""
 
+import glob
 import json
+import math
 import os
+import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_dir
+from safetensors import SafetensorError
+
 from data.messages import UserError
+
+# What a run's folder holds.
+CONFIG, RECORD, LOG, SAMPLES = "config.toml", "run.json", "metrics.jsonl", "samples.txt"
+BEST, LAST, BOARD, PLOT, LOCK = "best", "last", "tensorboard", "loss.png", ".lock"
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NANOGLU_CACHE") or user_cache_dir("nanoglu"))
+
+
+def cores() -> int:
+    """Those that a scheduler such as Slurm has left this process, within a container's quota."""
+    found = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+            quota, period = map(int, " ".join((CGROUP / n).read_text() for n in names).split())
+            found = min(found, math.ceil(quota / period)) if quota > 0 else found
+    return found
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def is_hub_name(name: str) -> bool:
+    """`owner/name` is on the Hub unless it ends like a file or `owner` is a folder here."""
+    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)(:.*)?", name)
+    return bool(match and not os.path.exists(match[1]) and not re.search(r"\.[A-Za-z]+$", match[2]))
+
+
+def absolute(name: str) -> str:
+    """The same source, named so that any working folder finds it."""
+    if dataset := re.fullmatch(r"hf:([^:]*)(.*)", name, re.DOTALL):
+        path, rest = dataset.groups()
+        return f"hf:{os.path.abspath(path)}{rest}" if os.path.isdir(path) else name
+    if is_url(name) or is_hub_name(name):
+        return name
+    name = os.path.expanduser(name)
+    if os.path.exists(name) or not glob.has_magic(name):
+        return os.path.abspath(name)
+    return os.path.join(glob.escape(os.getcwd()), name)
 
 
 @contextmanager
@@ -16,11 +66,14 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
     partial = (scratch or path.parent) / f".{path.name}.partial"
     try:
-        with naming(path, partial):
-            yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            rename_patiently(partial, path)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        rename(partial, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):  # A failed write has no name.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -30,34 +83,26 @@ def write_whole(path: Path, content: str | bytes, scratch: Path | None = None) -
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def rename(old: Path, new: Path) -> Path:
+    """Windows refuses while another program has either open, so this waits up to 13 seconds."""
+    for tries in range(7):
+        with suppress(PermissionError):
+            return old.replace(new)
+        time.sleep(0.1 * 2**tries)
+    return old.replace(new)
+
+
 @contextmanager
-def naming(path: Path, instead_of: Path | None = None) -> Iterator[Path]:
-    """Give its path to a failed write, which has none."""
+def parsing(path: Path) -> Iterator[None]:
+    """Whatever is wrong with a file's content, the user gets its path and no traceback."""
+    wrong = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError
     try:
-        yield path
-    except OSError as error:
-        if error.errno and error.filename in (None, str(instead_of)):
-            error.filename = str(path)
-        raise
+        yield
+    except (*wrong, SafetensorError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} is damaged: {reason}") from error
 
 
-def rename_patiently(old: Path, new: Path) -> None:
-    """Windows refuses while another program has either open, so wait up to 13 seconds."""
-    for tries in range(8):
-        try:
-            old.replace(new)
-            return
-        except PermissionError:
-            if tries == 7:
-                raise
-            time.sleep(0.1 * 2**tries)
-
-
-def json_object(content: bytes, path: object) -> dict[str, Any]:
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{path} is damaged: it holds no JSON object")
-    return value
+def read_json(path: Path) -> dict[str, Any]:
+    with parsing(path):
+        return {**json.loads(path.read_bytes())}

@@ -1,24 +1,32 @@
-"""How every layer speaks to the user."""
+"""How a command speaks to the user: notes, progress bars, errors and what to type next."""
 
+import atexit
 import functools
+import gc
 import hashlib
 import io
 import os
 import re
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+ROOT = Path(__file__).resolve().parents[1]  # where train.py is
 # A URL's secrets are its password, and each parameter whose name has one of these words.
 _SECRET_WORD = (
     r"(?:token|key|secret|jwt|sig(?:nature)?|(?<![a-z])sign|pass(?:word|wd|phrase)?"
     r"|auth(?:orization|entication)?|cred(?:ential)?)(?:s|id|code)?(?-i:(?![a-z]))"
 )
-SECRET = re.compile(
+_SECRET = re.compile(
     rf"([?&][\w.-]*{_SECRET_WORD}[\w.-]*=|(?<=://)[^/:@]*:(?=[^/]*@))(?!HIDDEN-)([^&#@]+)",
     re.IGNORECASE,
 )
@@ -28,28 +36,38 @@ class UserError(Exception):
     """A fault that the user can mend. Commands show it as one line, with no traceback."""
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def note(text: str) -> None:
     """Write a line to stderr, above any progress bar, once for the whole job."""
-    if is_first_process():
-        with _surviving_closed_stderr():
+    try:
+        if os.environ.get("RANK", "0") == "0":
             tqdm.write(printable(text), file=sys.stderr)
+    except OSError:  # Ctrl-C also ends the `tee` in `train.py 2>&1 | tee log`. The run must save.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 note_once = functools.cache(note)
 
 
-@contextmanager
-def _surviving_closed_stderr() -> Iterator[None]:
-    """Ctrl-C also ends the `tee` in `train.py 2>&1 | tee log`, and the run has yet to save."""
-    try:
-        yield
-    except OSError:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+class _Lines(tqdm):
+    """A progress bar for a log file: a whole line every ten seconds."""
+
+    shown = 0.0
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        self.shown = self.shown or time.monotonic()
+        if msg is None and time.monotonic() - self.shown > 10:
+            self.shown = time.monotonic()
+            note(str(self))
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+
+def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
+    options |= {"disable": os.environ.get("RANK", "0") != "0", "leave": False, "smoothing": 0}
+    if sys.stderr.isatty():
+        return tqdm(desc=label, total=total, unit=unit, dynamic_ncols=True, **options)
+    return _Lines(desc=label, total=total, unit=unit, ncols=0, **options)
 
 
 def printable(text: str) -> str:
@@ -62,38 +80,28 @@ def hide_secrets(name: str) -> str:
     """A source's name as it is stored and shown. Digests keep different URLs apart."""
     if "://" not in name:
         return name
-    return SECRET.sub(lambda found: f"{found[1]}HIDDEN-{digest(found[2])[:6]}", name)
+    return _SECRET.sub(lambda found: f"{found[1]}HIDDEN-{digest(found[2])[:6]}", name)
 
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
-class _Lines(tqdm):
-    """A bar for a log file: a whole line every ten seconds."""
-
-    shown = 0.0
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        self.shown = self.shown or time.monotonic()
-        if msg is None and time.monotonic() - self.shown > 10:
-            self.shown = time.monotonic()
-            with _surviving_closed_stderr():
-                print(self, file=sys.stderr, flush=True)
-
-    def clear(self, nolock: bool = False) -> None:
-        pass
-
-
-def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
-    options = {"disable": not is_first_process(), "leave": False} | options
-    if sys.stderr.isatty():
-        return tqdm(desc=label, total=total, unit=unit, dynamic_ncols=True, **options)
-    return _Lines(desc=label, total=total, unit=unit, ncols=0, **options)
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))
+
+
+def few(names: Sequence[str], shown: int = 5) -> str:
+    return listed(names[:shown]) + (f" and {len(names) - shown:,} more" if names[shown:] else "")
+
+
+def unescape(text: str) -> str:
+    r"""A flag's text, in which \n, \t and \\ stand for what a shell makes hard to type."""
+    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), text)
 
 
 def typed_lines(first: str) -> Iterator[str]:
@@ -110,3 +118,83 @@ def typed_lines(first: str) -> Iterator[str]:
         if not (line := sys.stdin.readline()):
             return
         yield line.rstrip("\r\n")
+
+
+def short(path: Path | str) -> str:
+    """A path as seen from the working folder, if it lies inside."""
+    path = Path(path).absolute()
+    name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return os.path.join(".", name) if name.startswith(("-", "~")) or name == "None" else name
+
+
+def command_line(verb: str, *arguments: str) -> str:
+    """What to type here to run one of the commands, in the way that this one was started."""
+    python = "python" if shutil.which("python") == sys.executable else short(sys.executable)
+    words = [python, short(ROOT / f"{verb}.py"), *arguments]
+    if sys.argv[0].startswith("nanoglu "):
+        words[:2] = (
+            ["nanoglu", verb] if shutil.which("nanoglu") else [python, "-m", "nanoglu", verb]
+        )
+    if os.name == "nt":
+        return subprocess.list2cmdline(words)
+    return " ".join(shlex.quote(w) if w.isprintable() else _in_hex(w) for w in words)
+
+
+def _in_hex(word: str) -> str:
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
+    return "MemoryError" in type(error).__name__ or any(sign in str(error) for sign in signs)
+
+
+def _exit_status(error: BaseException) -> object:
+    """A user's mistake gets one line, and only a bug a traceback."""
+    message = " ".join(line.strip() for line in str(error).splitlines())
+    match error:
+        case SystemExit():
+            return error.code or 0
+        case KeyboardInterrupt():
+            return 130
+        case BrokenPipeError():  # as under `| head`
+            os._exit(141)
+        case UnicodeEncodeError():
+            message = f"a name is not UTF-8; rename it: {error.object[:200]}"
+        case MemoryError() | RuntimeError() if is_out_of_memory(error):
+            message = "out of memory; take a smaller model, --context or --num-samples"
+        case ModuleNotFoundError(name="datasets" | "gguf" | "tokenizers"):
+            message = f"this needs the {error.name} package: pip install {error.name}"
+        case ModuleNotFoundError(name="analysis" | "data.readers" | "data.chat"):
+            message = f"this needs {error.name}, which is in the repository beside the core"
+        case _ if not isinstance(error, UserError | OSError):
+            return traceback.format_exc()
+    return f"error: {printable(message)}"
+
+
+def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
+    """Make `main(argv)` a command. Called without `argv`, it has the process to itself."""
+
+    @functools.wraps(main)
+    def run(argv: list[str] | None = None) -> None:
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="replace")
+        if argv is None:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # It too cleans up.
+            gc.freeze()  # Not searching what the imports have made saves a second.
+            atexit.register(gc.freeze)
+        status: Any = None
+        try:
+            main(sys.argv[1:] if argv is None else argv)
+        except BaseException as error:
+            status = _exit_status(error)
+        if argv is None and os.environ.get("WORLD_SIZE", "1") != "1":
+            # This skips the process group's teardown, in which NCCL can block and gloo can abort.
+            sys.stdout.flush()
+            print(f"{status}\n" * isinstance(status, str), end="", file=sys.stderr, flush=True)
+            os._exit(1 if isinstance(status, str) else status or 0)
+        if status is not None:
+            sys.exit(status)
+
+    return run

@@ -1,18 +1,17 @@
 """A quick look at a text, for a dry run: it reads the beginning and leaves nothing in the cache."""
 
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from data import text
 from data.chat.conversations import messages_of
-from data.corpus import find_sources, train_tokenizer
+from data.corpus import choose_reader, find_sources, train_tokenizer
 from data.messages import UserError
-from data.readers.finding import local_files
-from data.readers.reading import Reading, unescape
-from data.settings import DataSettings
-from data.tokenizer import OwnTokenizer, Tokenizer
+from data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from configs.settings import Settings
 
 LOCAL, REMOTE = 2**26, 2**21  # bytes that are read
 SAMPLE = 2**20  # and that are tokenized
@@ -27,16 +26,16 @@ class Preview(NamedTuple):
     vocab_size: int
 
 
-def preview(settings: DataSettings, tokenizer: Tokenizer | None) -> Preview:
-    reading = Reading(unescape(settings.split_on or ""))
-    found, _, notes = find_sources(settings, reading)
-    limit = LOCAL if all(any(local_files(source)) for source in found) else REMOTE
+def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
+    reader = choose_reader(settings)
+    found, _, notes = find_sources(settings, reader)
+    limit = LOCAL if all(map(reader.local_files, found)) else REMOTE
     cap = min(settings.max_bytes or limit, limit)
     with TemporaryDirectory() as folder:
         head, kept = Path(folder, "head"), Path(folder, "kept")
-        read = text.gather(found, settings.text_field, settings.encoding, cap, head, reading)
+        read = text.gather(reader, found, cap, head)
         with head.open("rb") as file:
-            first = file.read(min(list(read.lengths())[0], SAMPLE))
+            first = file.read(min(abs(list(read.lengths())[0]), SAMPLE))
         held = 0 if settings.val_data else min(read.size * text.HELD_OUT, settings.val_bytes)
         size = text.split(read, int(held), kept, Path(folder, "held"))[0].size
         if not size:
@@ -46,8 +45,8 @@ def preview(settings: DataSettings, tokenizer: Tokenizer | None) -> Preview:
         vocab_size = settings.vocab_size
         if not tokenizer:
             vocab_size = settings.tokens_to_learn(size) if whole else vocab_size
-            sized = replace(settings, vocab_size=vocab_size)
-            tokenizer = OwnTokenizer(train_tokenizer(kept, sized, SAMPLE))
+            kind = "chars" if settings.tokenizer == "chars" else vocab_size
+            tokenizer = train_tokenizer(kept, kind, SAMPLE)
             vocab_size = (
                 tokenizer.size if size <= SAMPLE or settings.tokenizer != "bpe" else vocab_size
             )
@@ -56,5 +55,5 @@ def preview(settings: DataSettings, tokenizer: Tokenizer | None) -> Preview:
     shown = first.decode(errors="ignore")
     if shown.startswith("\0") and len(first) < SAMPLE:
         shown = "\n".join(f"{m['role']}: {m['content']}" for m in messages_of(shown))
-    notes += reading.take_notes(read.size)
-    return Preview(reading.describe(), shown, notes, tokens, whole, vocab_size)
+    notes += reader.take_notes() + read.remarks
+    return Preview(reader.summary()["shapes"], shown, notes, tokens, whole, vocab_size)

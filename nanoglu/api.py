@@ -1,5 +1,7 @@
 """Training and generating from Python, with the settings and checks of the commands."""
 
+from runtime import machine  # isort: skip  # It has to come before torch.
+
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,17 +13,18 @@ import torch
 
 from analysis.inspection import inspect
 from analysis.page import Page, make_page
+from analysis.summary import describe_without_training
 from configs.settings import convert_types
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
-from runtime import hardware
+from runtime.chat import encode_chat
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.logs import Line, read_log
 from runtime.store.options import choose_settings
-from sample import answer, stream
-from train import train_or_preview
+from runtime.store.run import Line, read_log
+from sample import continue_ids, stream
+from train import train
 
 __all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
 
@@ -53,7 +56,8 @@ class Loaded:
         """The answer to a question, or to messages with a role and a content each."""
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         sampling = _sampling("", **how)
-        return "".join(answer(self.model, self.tokenizer, turns, sampling))
+        ids = encode_chat(self.tokenizer, turns, self.model.config.context, sampling.max_new_tokens)
+        return "".join(continue_ids(self.model, self.tokenizer, ids, sampling))
 
     def explain(self, text: str, beside: "Loaded | None" = None) -> Page:
         """The page of eval.py --explain. A notebook shows it, and its `html` is a whole file."""
@@ -86,9 +90,11 @@ def fit(
     start = {"config": config, "resume": resume}
     given |= {name: os.fspath(place) for name, place in start.items() if place}
     with _leaving_no_trace():
-        if not (run := train_or_preview(*choose_settings(given), model)):
+        settings, resuming = choose_settings(given)
+        if settings.dry_run or settings.prepare_only:
+            print(describe_without_training(settings))
             return None
-        folder = run.folder.absolute()
+        folder = train(settings, resuming, model_class=model).folder.absolute()
     return Trained(folder, read_log(folder))
 
 
@@ -98,7 +104,7 @@ def load(
     """Open a run (meaning its best/), a checkpoint folder or a Hub name."""
     _check_class(model)
     checkpoint = Checkpoint.open(os.fspath(path))
-    opened = checkpoint.load(hardware.choose_device(device), model, allow_edits=allow_edits)
+    opened = checkpoint.load(machine.choose_device(device), model, allow_edits=allow_edits)
     return Loaded(opened, checkpoint.tokenizer)
 
 
@@ -117,7 +123,7 @@ def _leaving_no_trace() -> Iterator[None]:
     strict = torch.are_deterministic_algorithms_enabled()
     warns = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-    precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
+    precision, threads = torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
@@ -125,7 +131,7 @@ def _leaving_no_trace() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=warns)
         torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
-        torch.set_float32_matmul_precision(precision)
+        torch.backends.cuda.matmul.fp32_precision = precision
         torch.set_num_threads(threads)
         for state, values in kept:
             for name in state.keys() - values.keys():

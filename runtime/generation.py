@@ -1,56 +1,122 @@
-"""The settings of sampling, and turning a sample's tokens into text that ends where it should."""
+"""Around the sampling loop: its settings, a prompt's tokens, and where a sample's text ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
+import numpy as np
 import torch
 import tyro
+from torch import Tensor
 
-from data.chat.template import ends_of
+from configs.settings import check_limits, limited
+from data.corpus import Corpus
 from data.messages import UserError
+from data.text import MANY_DOCUMENTS
 from data.tokenizer import Tokenizer
-from legacy import old_names
-from runtime.prompts import Prompt
+from model import Llama
+from runtime.checks import device_of
+
+HEALED_TOKENS = 16  # the most that token healing takes back
+HEALING_CONTEXT = 256  # and the most that it reads
 
 
 @dataclass(frozen=True)
 class Sampling:
     prompt: str = ""
     """The text to continue. Without it, the model starts a document."""
-    max_new_tokens: int = 256
+    max_new_tokens: int = limited(256, least=0)
     """The most tokens to generate for each sample."""
-    temperature: float = 0.8
+    temperature: float = limited(0.8, least=0, most=1e30)
     """Divides the logits; 0 always takes the likeliest token."""
-    top_k: int = 0
+    top_k: int = limited(0, least=0)
     """Sample from only this many of the likeliest tokens; 0 is all."""
-    top_p: float = 1.0
+    top_p: float = limited(1.0, above=0, most=1)
     """Sample from only the likeliest tokens that together reach this probability."""
-    num_samples: int = 1
+    num_samples: int = limited(1, least=1, most=100_000)
     """Samples, generated as one batch."""
     stop: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
     """End a sample just before this text, in which \\n is a newline."""
     seed: int | None = None
     """Repeat a sample. Without it, each call gives new text."""
-    fast: bool = field(default=True, kw_only=True)
-    """--no-fast sends every token through model.py, even while that is unedited."""
 
     def generator(self) -> torch.Generator:
         generator = torch.Generator()
         return generator.manual_seed(generator.seed() if self.seed is None else self.seed % 2**64)
 
     def check(self) -> None:
-        rules = {
-            "--max-new-tokens must be 0 or more": self.max_new_tokens >= 0,
-            "--temperature must be from 0 to 1e30": 0 <= self.temperature <= 1e30,
-            "--top-k must be 0 or more": self.top_k >= 0,
-            "--top-p must be above 0 and at most 1": 0 < self.top_p <= 1,
-            "--num-samples must be from 1 to 100000": 1 <= self.num_samples <= 100_000,
-            "--stop cannot be empty": all(self.stop),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UserError(rule)
+        check_limits(self)
+        if not all(self.stop):
+            raise UserError("--stop cannot be empty")
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    healed: int = 0  # how many of them, at the end, token healing has chosen
+    typed: int = 0  # how many characters of those were in the prompt already
+
+
+def choose_start(corpus: Corpus, trained_tokens: int, base: Tokenizer | None) -> None:
+    """Record in the tokenizer how this run's prompts should begin.
+
+    A model that has met few beginnings of documents writes noise after the BOS token. Its prompts
+    go without one, and an empty prompt becomes a token after which text usually starts afresh.
+    """
+    tokenizer, text = corpus.tokenizer, corpus.train
+    knows_bos = text.text.documents * min(1, trained_tokens / text.count) >= MANY_DOCUMENTS
+    if base and (corpus.chats or not knows_bos):  # Fine-tuning has taught it nothing new of this.
+        tokenizer.uses_bos, tokenizer.opening = base.uses_bos, base.opening
+    elif knows_bos or corpus.chats:
+        tokenizer.uses_bos, tokenizer.opening = True, None
+    else:  # The commonest end of a line, or else of a sentence, or else the commonest token.
+        ids, counts = np.unique(text.read(1, min(text.count - 1, 50_000)), return_counts=True)
+        common = ids[np.argsort(-counts, kind="stable")].tolist()
+        ending = (i for end in "\n." for i in common if tokenizer.decode([i]).endswith(end))
+        tokenizer.uses_bos, tokenizer.opening = False, next(ending, common[0])
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    ids = tokenizer.encode(prompt.encode(errors="replace").decode())
+    if tokenizer.uses_bos and ids[:1] != [tokenizer.bos]:
+        return [tokenizer.bos, *ids]
+    if not prompt and tokenizer.opening is not None:
+        return [tokenizer.opening]
+    return ids or [tokenizer.bos]
+
+
+@torch.no_grad()
+def heal(model: Llama, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[Prompt], Tensor] | None:
+    """Token healing: a prompt may end inside what the model knows as one token, as "the " does.
+
+    It returns the candidates and the log probability of each, or None if there is nothing to heal.
+    The last candidate is the prompt as it is. Each of the others ends in a longer token.
+    """
+    spellings, context = tokenizer.spellings(), model.config.context
+    reach = min(HEALED_TOKENS, context - 1)
+    longer, text = {}, ""  # For each count of last tokens, the tokens that spell them and more.
+    for back, token in enumerate(ids[::-1][:reach], 1):
+        if not spellings[token]:
+            break
+        text = spellings[token] + text
+        if found := [i for i, s in enumerate(spellings) if s.startswith(text) and s != text]:
+            longer[back] = found
+    if len(ids) in longer:  # Replacing the whole prompt needs a token before it to predict from.
+        if tokenizer.opening is None:
+            del longer[len(ids)]
+        else:
+            ids = [tokenizer.opening, *ids]
+    if not longer:
+        return None
+    most, seen = max(longer), ids[-min(HEALING_CONTEXT, context) : -1]
+    logits = model(torch.tensor([seen], device=device_of(model)))[0, -most:]
+    typed = len("".join(map(tokenizer.decoder(ids[:-most]), ids[-most:])))
+    candidates, scores, so_far = [], [], torch.zeros(1)
+    for back, row in zip(range(most, 0, -1), logits.float().log_softmax(-1).cpu(), strict=True):
+        tokens = longer.get(back, [])
+        candidates += [Prompt([*ids[:-back], token], most - back + 1, typed) for token in tokens]
+        scores.append(so_far + row[tokens])
+        so_far = so_far + row[ids[-back]]
+    return [*candidates, Prompt(ids)], torch.cat([*scores, so_far])
 
 
 class Ending:
@@ -84,7 +150,7 @@ class Continuation:
         # last of them goes on beyond it, and arrives through `add` as the first new token.
         again = "".join(map(self.decode, start.ids[len(settled) : -1]))
         self.skip = start.typed - len(again)
-        self.ending, self.end_tokens = Ending(how.stop), ends_of(tokenizer)
+        self.ending, self.end_tokens = Ending(how.stop), tokenizer.ends
         self.tokens_left = how.max_new_tokens
 
     @property
@@ -96,6 +162,3 @@ class Continuation:
         text = "" if token in self.end_tokens else self.decode(token)
         text, self.skip = text[self.skip :], max(0, self.skip - len(text))
         return self.ending.feed(text, last=token in self.end_tokens or not self.tokens_left)
-
-
-__getattr__ = old_names(__name__)

@@ -6,7 +6,7 @@ from clones import Clone
 from helpers import prose, train
 from hypothesis import settings
 
-from analysis.metrics import Metrics
+from analysis.watching import Recorder
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -34,7 +34,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_plot(monkeypatch):
     """The plot is most of a short run's time. The `trained` run has one."""
-    monkeypatch.setattr(Metrics, "plot", lambda self: None)
+    monkeypatch.setattr(Recorder, "plot", lambda self: None)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import train as train_command
 from model import Llama, ModelConfig
 from runtime.generation import Sampling
-from runtime.store.code import STOCK, version_of
+from runtime.machine import Job
 from sample import generate_tokens
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,7 +28,6 @@ TINY = (
     "--device cpu --precision fp32 --log-every 1 --negatives 0"
 )
 LAUNCH = "-m accelerate.commands.launch"
-needs_stock = pytest.mark.skipif(version_of() != STOCK, reason="is about the unedited model.py")
 
 
 def needs_hub(test):
@@ -84,18 +83,27 @@ def refusal(function, *arguments):
 
 
 @contextmanager
-def ctrl_c(at, seed=None, times=1):
-    """Ctrl-C arrives during a step, of any run or of those with one seed."""
-    step = train_command.Trainer.step
+def before_each_step(function):
+    """`function(step, seed)` is called as each step of any run begins."""
+    micro_batches = Job.micro_batches
 
-    def interrupted(self, number, lr):
-        for _ in range(times if number == at and seed in (None, self.settings.seed) else 0):
-            signal.raise_signal(signal.SIGINT)
-        return step(self, number, lr)
+    def watched(job, batch, rows, step, seed):
+        function(step, seed)
+        return micro_batches(job, batch, rows, step, seed)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train_command.Trainer, "step", interrupted)
+        patch.setattr(Job, "micro_batches", watched)
         yield
+
+
+def ctrl_c(at, seed=None, times=1):
+    """Ctrl-C arrives during a step, of any run or of those with one seed."""
+
+    def interrupt(step, its_seed):
+        for _ in range(times if step == at and seed in (None, its_seed) else 0):
+            signal.raise_signal(signal.SIGINT)
+
+    return before_each_step(interrupt)
 
 
 def start(*command, env=None, **options):

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY, column, copy_project, needs_stock, prose, resume, train, words
+from helpers import TINY, column, copy_project, prose, resume, train, words
 
 import compare
 
-pytestmark = [needs_stock, pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
-OPTIMIZER = "runtime/training/optimizer.py"
+pytestmark = [pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
+OPTIMIZER = "runtime/optimizer.py"
 SCHEDULE = "return min(rising, 1.0, falling)"
 
 
@@ -70,7 +70,7 @@ def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache_nor_left_in_it(clon
 def test_an_edit_that_does_nothing_or_touches_the_scoring_gets_a_warning(clone):
     clone.commit()
     clone.edit(("batch_size = 64", "batch_size = 8"), file="configs/compare.toml")
-    clone.edit(("= 2048, 2**23", "= 1024 * 2, 2**23"), file="runtime/training/evaluation.py")
+    clone.edit(("min(2048, ", "min(1024 * 2, "), file="train.py")
     out = clone.compare("--against HEAD").out
     assert all(
         said in out for said in ("took no effect", "scores itself", "whatever the diff says")
@@ -92,7 +92,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
     (clone.root / "analysis/mine.py").write_text("SCALE = 1.0\n")
     clone.edit(
         ("import torch\n", "from analysis import mine\nimport torch\n"),
-        ("eps)  # x", "eps) * mine.SCALE  # x"),
+        ("rsqrt() * self.weight", "rsqrt() * self.weight * mine.SCALE"),
     )
     clone.compare("--ffn swiglu gelu")
     (first,) = folders()
@@ -102,7 +102,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
     assert "Reused" not in clone.compare("--ffn swiglu gelu --seeds 2").out
     (second,) = folders() - {first}
     flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", second
-    clone.edit(("loss * weight)", "loss.square() * weight)"), file="train.py")
+    clone.edit(("(weight * loss)", "(weight * loss.square())"), file="train.py")
     assert "the code was" in clone.refusal("compare", *flags)
     assert (
         "differ in: the code"

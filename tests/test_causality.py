@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import needs_stock, refusal, train
+from helpers import refusal, train
 from torch import nn
 
 from data.messages import UserError
 from model import Llama, ModelConfig
-from runtime.causality import check_causal
+from runtime.checks import check_causal
 
 DIM = 48
 
@@ -74,16 +74,14 @@ def test_a_leak_is_named_by_its_position(module):
         check_causal(model_with(module), 32)
 
 
-@needs_stock
-def test_a_leak_in_a_fast_kernel_or_a_replaced_function_is_refused(text, monkeypatch):
+def test_a_leak_in_the_kernel_or_a_replaced_function_is_refused(text, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("runtime.fast.attention.attend_by_matmuls", lambda q, k, v: q + v.roll(-1, 2))
-        assert "attention in bf16 sees" in refusal(train, text, "a", "--precision bf16")
+        patch.setattr("model._flash_attention", lambda q, k, v: q + v[:, :1].roll(-1, 2))
+        assert "sees the future" in refusal(train, text, "a", "--context 600")
     monkeypatch.setattr("model.Block.drop", lambda self, x: x + x.roll(-1, 1))
     assert "the model sees the future" in refusal(train, text, "b")
 
 
-@needs_stock
 def test_a_leak_behind_a_setting_is_refused_before_any_run_of_a_comparison(clone):
     clone.edit(
         ("norm_eps: float = 1e-5", "norm_eps: float = 1e-5\n    conv: int = 0"),

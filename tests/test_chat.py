@@ -39,13 +39,14 @@ import export
 import nanoglu
 import sample
 import train as train_command
+from configs.settings import Settings
 from data.batches import Text
+from data.chat.packing import STARTS, UNSCORED, Packed
 from data.chat.template import Chat, for_conversations
-from data.corpus import DataSettings, prepare
+from data.corpus import prepare
 from data.messages import UserError
-from data.packing import STARTS, UNSCORED, Packed
-from data.tokenizer import PublishedTokenizer
-from runtime import prompts
+from data.published import PublishedTokenizer
+from runtime.chat import encode_chat
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.options import read_options
 
@@ -102,11 +103,11 @@ def chatty(talks):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_gives_whole_conversations_and_a_loss_on_the_answers(shape):
     rows = [SHAPES[shape](*pair) for pair in [*PAIRS, ("Unanswered?", "")]]
-    corpus = prepare(DataSettings(write("a.jsonl", rows), vocab_size=400))
+    corpus = prepare(Settings(data=(write("a.jsonl", rows),), vocab_size=400))
     decode, read, scored = corpus.tokenizer.decode, "", []
     for tokens in corpus.train, corpus.val:
         read += decode(tokens.read(0, tokens.count))
-        for inputs, targets in tokens.all_examples(48, 3, slice(None)):
+        for inputs, targets in tokens.in_order(48, 3, slice(None)):
             assert all(decode(row).startswith("user:\nWhat") for row in inputs)
             scored += targets[targets >= 0].tolist()
     assert sorted(read.split("user:\n")[1:]) == sorted(f"{q}\nassistant:\n{a}\n" for q, a in PAIRS)
@@ -118,8 +119,8 @@ def test_every_shape_gives_whole_conversations_and_a_loss_on_the_answers(shape):
 def test_an_input_a_system_message_and_plain_text_beside_them_are_kept():
     write("a.jsonl", [{"system": "Be brief", "instruction": "Add", "input": "1 2", "output": "3"}])
     Path("b.txt").write_text("Plain text. " * 900)
-    corpus = prepare(DataSettings(("a.jsonl", "b.txt"), val_bytes=0))
-    batches = list(corpus.train.all_examples(8, 4, slice(None)))
+    corpus = prepare(Settings(data=("a.jsonl", "b.txt"), val_bytes=0))
+    batches = list(corpus.train.in_order(8, 4, slice(None)))
     assert (
         corpus.tokenizer.decode(t for b in batches for t in b[1].flat if t >= 0)
         == "3" + "Plain text. " * 900
@@ -233,9 +234,11 @@ def test_a_template_runs_no_code(trained, code):
 
 def read(rows, name="a.jsonl"):
     """The whole text, what the loss covers, and the notes."""
-    corpus = prepare(DataSettings(write(name, rows) if rows else name, vocab_size=400, val_bytes=0))
+    corpus = prepare(
+        Settings(data=(write(name, rows) if rows else name,), vocab_size=400, val_bytes=0)
+    )
     text, decode = corpus.train, corpus.tokenizer.decode
-    targets = (t for batch in text.all_examples(999, 1, slice(None)) for t in batch[1].flat)
+    targets = (t for batch in text.in_order(999, 1, slice(None)) for t in batch[1].flat)
     learnt = decode(t for t in targets if t >= 0)
     return decode(text.read(0, text.count)), learnt, " ".join(corpus.notes)
 
@@ -297,7 +300,7 @@ def test_a_models_own_template_gets_whole_messages_and_a_role_that_it_drops_is_n
     messages = [*turns("Hm?", "So: "), {"role": "tool", "content": "two"}]
     messages[1] |= {"thought": "Think. ", "tool_calls": [{"name": "count"}]}
     corpus = prepare(
-        DataSettings(write("a.jsonl", [{"messages": messages}]), val_bytes=0), tokenizer
+        Settings(data=(write("a.jsonl", [{"messages": messages}]),), val_bytes=0), tokenizer
     )
     assert corpus.tokenizer.decode(corpus.train.first_exchange()[1]) == "Think. So: count"
     assert corpus.notes == ["not trained on: a message of the role 'tool' (1 time)"]
@@ -398,7 +401,7 @@ def test_each_answer_is_learnt_once_and_with_its_question_if_both_fit(lengths, c
     with TemporaryDirectory() as folder:
         Path(folder, "a").write_bytes(np.tile(ids, 2).astype("<u4").tobytes() + bytes(16))
         rows = [
-            b[:, 0] for b in Packed(Path(folder, "a"), Text()).all_examples(context, 1, slice(None))
+            b[:, 0] for b in Packed(Path(folder, "a"), Text()).in_order(context, 1, slice(None))
         ]
     learnt = sorted(int(t) for _, targets in rows for t in targets if t >= 0)
     assert learnt == sorted(2 * [n for n, flag in enumerate(flags) if not flag])
@@ -427,7 +430,7 @@ def test_long_questions_get_a_warning_true_epochs_and_a_context_from_size(capsys
 
 def test_a_long_first_conversation_is_not_the_held_out_text():
     rows = [{"messages": turns(*pair)} for pair in [("Tell all.", prose(3000)), *PAIRS]]
-    assert prepare(DataSettings(write("a.jsonl", rows), vocab_size=400)).val.text.documents > 5
+    assert prepare(Settings(data=(write("a.jsonl", rows),), vocab_size=400)).val.text.documents > 5
 
 
 def test_a_long_chat_renders_only_a_few_prompts_for_an_answer(chatty, monkeypatch):
@@ -435,6 +438,6 @@ def test_a_long_chat_renders_only_a_few_prompts_for_an_answer(chatty, monkeypatc
     monkeypatch.setattr(
         Chat, "render", lambda c, m, *a, **k: rendered.extend(m) or render(c, m, *a, **k)
     )
-    ids = prompts.encode_chat(tokenizer, turns(*PAIRS[0] * 500, "And tea?"), 64, 8)
+    ids = encode_chat(tokenizer, turns(*PAIRS[0] * 500, "And tea?"), 64, 8)
     assert 30 < len(ids) <= 56 and len(rendered) < 100
     assert tokenizer.decode(ids).endswith("And tea?\nassistant:\n")

@@ -26,8 +26,8 @@ import eval as eval_command
 import export
 import sample
 import train as train_command
+from configs.settings import Settings
 from data.corpus import prepare
-from data.settings import DataSettings
 from model import FFNS
 from runtime.store import checkpoint
 from runtime.store.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ def published(tmp_path_factory):
 def test_transformers_opens_a_checkpoint_and_gives_the_same_ids_and_logits(trained, ffn, tied):
     tokenizer = Checkpoint.open(trained).tokenizer
     model = random_model(ffn, tie_embeddings=tied, rope_theta=500.0)
-    checkpoint.snapshot(Path("saved"), model, tokenizer, {})()
+    checkpoint.save(Path("saved"), model, tokenizer, {})
     theirs, info = AutoModelForCausalLM.from_pretrained("saved", output_loading_info=True)
     assert not any(info.values())
     ids = AutoTokenizer.from_pretrained("saved")(prose(900)).input_ids
@@ -151,7 +151,7 @@ def test_smollm2_computes_as_in_transformers(capsys):
 
 def test_a_published_tokenizer_gives_the_tokens_of_the_uncut_text(published, text):
     tokenizer = Checkpoint.open(published).tokenizer
-    tokens = prepare(DataSettings((str(text),), val_bytes=0), tokenizer).train
+    tokens = prepare(Settings(data=(str(text),), val_bytes=0), tokenizer).train
     expected = AutoTokenizer.from_pretrained(published)(text.read_text("utf-8")).input_ids
     assert tokens.read(0, tokens.count).tolist() == expected
 

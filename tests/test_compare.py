@@ -26,7 +26,7 @@ from scipy import stats
 
 import compare
 import train as train_command
-from runtime.store.options import read_run_settings
+from runtime.store.run import read_run_settings
 
 QUICK = TINY, "--steps 6 --layers 1 --eval-every 3"
 
@@ -138,7 +138,7 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
         ("--within 0.1 --seeds 1", "two --seeds"),
         ("--across ffn=relu,glu", "which another flag already does"),
         ("--across steps=3,3", "repeats"),
-        ("--across steps=3,0", "--steps must be above 0"),
+        ("--across steps=3,0", "--steps must be at least 1"),
         ("--lrs auto 0.1", "either auto or learning rates"),
     ],
 )
@@ -290,13 +290,13 @@ def test_within_adds_seeds_only_for_the_variants_that_are_unsettled(text, capsys
 
 
 def test_a_finished_model_is_freed(text, monkeypatch):
-    models, fit = [], train_command.Trainer.fit
+    models, watch = [], train_command.watch
 
-    def watched(trainer, on_step):
+    def watched(run, on_step):
         assert all(model() is None for model in models)
-        models.append(weakref.ref(trainer.run.model))
-        fit(trainer, on_step)
+        models.append(weakref.ref(run.model))
+        return watch(run, on_step)
 
-    monkeypatch.setattr(train_command.Trainer, "fit", watched)
+    monkeypatch.setattr(train_command, "watch", watched)
     run(text, "--ffn swiglu gelu --seeds 1 --precision bf16")
     assert len(models) == 2

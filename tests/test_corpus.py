@@ -13,16 +13,16 @@ from helpers import ROOT, finish, prose, start
 from hypothesis import given
 from hypothesis import strategies as st
 
+from configs.settings import Settings
 from data import corpus, text
 from data.batches import Tokens, shuffle
-from data.corpus import DataSettings
 from data.messages import UserError
 from data.readers import sources
 from data.tokenizer import OwnTokenizer
 
 
 def prepare(*names, **settings):
-    return corpus.prepare(DataSettings(tuple(map(str, names)), **{"vocab_size": 400} | settings))
+    return corpus.prepare(Settings(data=tuple(map(str, names)), **{"vocab_size": 400} | settings))
 
 
 def decoded(prepared, part):
@@ -90,7 +90,9 @@ def test_a_split_loses_nothing_and_keeps_to_its_budget(rows, percent):
     with TemporaryDirectory() as name:
         folder = Path(name)
         source = write_rows(folder / "a.jsonl", rows)
-        gathered = text.gather([source], None, "utf-8", None, folder / "raw")
+        gathered = text.gather(
+            sources.AnyReader("utf-8", None, None), [source], None, folder / "raw"
+        )
         budget = gathered.size * percent // 100
         kept, held = text.split(gathered, budget, folder / "kept", folder / "held")
         parts = [
@@ -136,7 +138,7 @@ def test_one_changed_byte_rebuilds_the_tokens_and_no_change_reads_nothing(cache,
     path = Path(write("a.txt", prose(5000)))
     first, stamp = decoded(prepare(path), "train"), path.stat()
     with monkeypatch.context() as patch:
-        patch.delattr(sources, "read")
+        patch.delattr(text.Reader, "read")
         assert decoded(prepare(path), "train") == first
     path.write_bytes(b"#" + path.read_bytes()[1:])
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
@@ -160,13 +162,14 @@ def test_a_failed_preparation_leaves_no_token_file(cache, monkeypatch):
 def test_processes_that_prepare_at_once_get_the_same_tokens(cache):
     path = write("a.txt", prose(600_000))
     code = (
-        "from data.corpus import *; tokens = prepare(DataSettings(('a.txt',))).train; "
+        "from configs.settings import *; from data.corpus import *; "
+        "tokens = prepare(Settings(data=('a.txt',))).train; "
         "print(tokens.read(0, tokens.count).sum())"
     )
     processes = [start("-c", [code], env={"PYTHONPATH": str(ROOT)}) for _ in range(3)]
     with ThreadPoolExecutor() as pool:
         sums = {int(out) for out, _ in pool.map(finish, processes)}
-    tokens = prepare(path, vocab_size=DataSettings.vocab_size).train
+    tokens = prepare(path, vocab_size=Settings.vocab_size).train
     assert sums == {tokens.read(0, tokens.count).sum()}
 
 
@@ -177,7 +180,7 @@ def test_ids_above_65535_read_back():
 
     tokenizer = Wide(OwnTokenizer.train(["wide"], 300).model)
     tokenizer.size = 70_001
-    prepared = corpus.prepare(DataSettings((write("a.txt", "0123456789"),)), tokenizer)
+    prepared = corpus.prepare(Settings(data=(write("a.txt", "0123456789"),)), tokenizer)
     assert prepared.train.read(1, 9).tolist() == [70_000] * 9
 
 
@@ -189,12 +192,12 @@ def test_shuffle_is_a_permutation(size, seed):
 def test_each_pass_has_every_token_once_in_a_new_order():
     np.arange(1000, dtype="<u2").tofile("ids")
     tokens = Tokens(Path("ids"), 1000, text.Text())
-    first, second = tokens.batch(0, range(100), 10), tokens.batch(0, range(100, 200), 10)
-    assert sorted(first[:, 1:].flat) == sorted(second[:, 1:].flat) == list(range(1000))
-    assert (np.diff(first) % 1000 == 1).all()
-    assert (first != second).any() and (first != tokens.batch(1, range(100), 10)).any()
-    assert (tokens.batch(0, range(40, 60), 10) == first[40:60]).all()
-    assert len(set(np.diff(first[:, 0]) % 1000)) > 40
+    first, second = tokens.batch(1, 100, 10, seed=0), tokens.batch(2, 100, 10, seed=0)
+    assert sorted(first[1].flat) == sorted(second[1].flat) == list(range(1000))
+    assert ((first[1] - first[0]) % 1000 == 1).all() and (np.diff(first) % 1000 == 1).all()
+    assert (first != second).any() and (first != tokens.batch(1, 100, 10, seed=1)).any()
+    assert (tokens.batch(3, 20, 10, seed=0) == first[:, 40:60]).all()
+    assert len(set(np.diff(first[0, :, 0]) % 1000)) > 40
 
 
 def unique(size, seed):
@@ -205,10 +208,12 @@ def unique(size, seed):
 def test_the_share_of_held_out_text_that_is_also_trained_on_is_told():
     rows = [unique(40, seed) for seed in range(100)]
     assert prepare(write_rows("a.jsonl", rows)).notes == []
-    (note,) = prepare("a.jsonl", val_data=write_rows("b.jsonl", [rows[5], unique(40, -100)])).notes
+    (note,) = prepare(
+        "a.jsonl", val_data=(write_rows("b.jsonl", [rows[5], unique(40, -100)]),)
+    ).notes
     assert note.startswith("50.0% of the held-out text")
     write("c.txt", unique(90_000, 1))
-    (note,) = prepare("c.txt", val_data=write("d.txt", unique(9000, 2) + unique(3000, 1))).notes
+    (note,) = prepare("c.txt", val_data=(write("d.txt", unique(9000, 2) + unique(3000, 1)),)).notes
     assert float(note.partition("%")[0]) == pytest.approx(25, abs=1)
 
 
@@ -216,7 +221,7 @@ def test_the_share_of_held_out_text_that_is_also_trained_on_is_told():
 def test_val_data_that_is_the_data_under_another_name_is_refused(make):
     make(write("a.txt", unique(9000, 0)), "b.txt")
     with pytest.raises(UserError, match="held-out text must be other text"):
-        prepare("a.txt", val_data="b.txt", val_bytes=1000)
+        prepare("a.txt", val_data=("b.txt",), val_bytes=1000)
 
 
 def test_notes_name_unread_sources_surrogates_and_the_flag_that_splits():

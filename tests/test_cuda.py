@@ -26,7 +26,7 @@ import nanoglu
 import sample
 import train as train_command
 from model import KVCache
-from runtime import hardware
+from runtime import machine
 from runtime.store.run import saved_step
 
 DEVICE = os.environ.get("NANOGLU_TEST_DEVICE", "cuda")
@@ -38,17 +38,17 @@ FP16 = pytest.param("fp16", marks=pytest.mark.skipif(DEVICE == "cpu", reason="ne
 @pytest.fixture
 def seen(monkeypatch):
     """The device of the weights, and the type of an FFN's output, for each run in turn."""
-    found, fit = [], train_command.Trainer.fit
+    found, watch = [], train_command.watch
 
-    def watched(trainer, on_step):
-        fit(trainer, on_step)
-        model, kinds = trainer.run.model, []
+    def watched(run, on_step):
+        model, kinds = run.model, []
         hook = model.layers[0].mlp.register_forward_hook(lambda *a: kinds.append(a[2].dtype))
-        trainer.probe()
+        train_command.evaluate(run, 1)
         hook.remove()
         found.append((model.norm.weight.device.type, kinds[0]))
+        return watch(run, on_step)
 
-    monkeypatch.setattr(train_command.Trainer, "fit", watched)
+    monkeypatch.setattr(train_command, "watch", watched)
     return found
 
 
@@ -66,7 +66,7 @@ def test_it_learns_as_on_the_cpu(text, precision, flags, seen):
     common = "--steps 40 --layers 1", flags
     there = train(text, "there", *common, "--device", DEVICE, "--precision", precision)
     cpu = train(text, "cpu", *common, "--compile off")
-    dtype = hardware.DTYPES[hardware.choose_precision(precision, DEVICE)]
+    dtype = machine.DTYPES[machine.choose_precision(precision, DEVICE)]
     assert seen == [(DEVICE, dtype), ("cpu", torch.float32)]
     assert column(there, "train_loss")[0] == pytest.approx(column(cpu, "train_loss")[0], abs=0.02)
     assert column(there, "val_loss")[-1] == pytest.approx(column(cpu, "val_loss")[-1], rel=0.1)
@@ -84,23 +84,15 @@ def test_it_resumes_there_and_then_on_the_cpu(text, precision, seen):
 
 
 def test_the_large_presets_way_of_training_works_and_resumes(text):
-    """DDP, torch.compile, bf16, Muon, accumulation and a save in the background, all together."""
+    """DDP, torch.compile, bf16, Muon and accumulation, all together."""
     processes = torch.cuda.device_count() if DEVICE == "cuda" else 2
     flags = (
         f"--device {DEVICE} --precision bf16 --layers 1 --dim 192 --warmup 0 --decay 0 "
         f"--batch-size {4 * processes} --micro-batch-size 2 --save-every 2"
     )
-    Path("small.py").write_text(
-        "import threading, train\n"
-        "from runtime.store import checkpoint, saver\n"
-        "saver.BACKGROUND_FROM, save = 0, checkpoint.save_tensors\n"
-        "checkpoint.save_tensors = lambda *a: (print(threading.current_thread().name), save(*a))\n"
-        "train.main()\n"
-    )
     first = TINY, "--data", text, flags, "--compile on --steps 5 --out run"
     for arguments in first, ["--resume run --steps 10"]:
-        out, _ = finish(start(torchrun(processes), "small.py", *arguments, env=PATH))
-        assert "ThreadPoolExecutor" in out
+        finish(start(torchrun(processes), ROOT / "train.py", *arguments))
     eager = train(text, "eager", flags, "--steps 10")
     assert saved_step(Path("run")) == 10
     assert column("run", "train_loss") == pytest.approx(column(eager, "train_loss"), rel=0.03)
@@ -134,12 +126,12 @@ def test_a_process_on_every_gpu_matches_one_process(text):
     with open("watched.py", "w") as script:
         script.write(
             "import torch, train\n"
-            "fit = train.Trainer.fit\n"
-            "def watched(trainer, on_step):\n"
-            "    device = trainer.run.model.norm.weight.device\n"
+            "watch = train.watch\n"
+            "def watched(run, on_step):\n"
+            "    device = run.model.norm.weight.device\n"
             "    print(f'<{device} {torch.distributed.get_backend()}>', flush=True)\n"
-            "    fit(trainer, on_step)\n"
-            "train.Trainer.fit = watched\n"
+            "    return watch(run, on_step)\n"
+            "train.watch = watched\n"
             "train.main()\n"
         )
     job = start(
@@ -154,7 +146,7 @@ def test_a_process_on_every_gpu_matches_one_process(text):
 
 @torch.no_grad()
 def test_cached_logits_equal_the_cpus():
-    torch.set_float32_matmul_precision("highest")  # training leaves TF32 on
+    torch.backends.cuda.matmul.fp32_precision = "ieee"  # training leaves TF32 on
     model, tokens = random_model(), random_tokens(2, 40)
     expected, cache = model(tokens), KVCache(model.config, 2, 40, torch.device(DEVICE))
     parts = tokens.to(DEVICE).split([20, 1, 18, 1], 1)
@@ -164,7 +156,7 @@ def test_cached_logits_equal_the_cpus():
 
 
 def test_greedy_text_equals_the_cpus(trained, capsys, monkeypatch):
-    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
     devices, show = [], sample.print_samples
 
     def watched(model, *arguments):

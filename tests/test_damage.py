@@ -22,7 +22,7 @@ import export
 import sample
 import train as train_command
 from runtime.store import checkpoint
-from runtime.store.tensors import read_metadata
+from runtime.store.checkpoint import read_metadata
 
 FLAGS = "--steps 6 --eval-every 3 --layers 1"
 

@@ -26,7 +26,7 @@ from helpers import (
 
 from configs.settings import Settings
 from data.messages import UserError
-from runtime import hardware
+from runtime import machine
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.run import saved_step
 
@@ -49,8 +49,12 @@ def test_one_process_accumulation_and_two_processes_agree_and_sync_once_a_step(t
         "def hook(group, bucket):\n"
         "    print('<sync>', flush=True)\n"
         "    return allreduce_hook(group, bucket)\n"
-        "fit = train.Trainer.fit\n"
-        "train.Trainer.fit = lambda t, *a: (t.model.register_comm_hook(None, hook), fit(t, *a))\n"
+        "wrap = train.machine.Job.wrap\n"
+        "def counting(*arguments):\n"
+        "    model, optimizer = wrap(*arguments)\n"
+        "    model.register_comm_hook(None, hook)\n"
+        "    return model, optimizer\n"
+        "train.machine.Job.wrap = counting\n"
         "train.main()\n"
     )
     flags = TINY, "--data", text, EXACT, "--micro-batch-size 2 --out two"
@@ -72,11 +76,11 @@ def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
     # The job forms with the usual patience. From then on, a step may take only 6 seconds.
     Path("hasty.py").write_text(
         "import datetime, train, torch.distributed as dist\n"
-        "from runtime import job\n"
+        "from runtime import machine as job\n"
         "groups = job.side_groups\n"
         "def hasty():\n"
         "    made = groups()\n"
-        "    for group in dist.group.WORLD, made[0]:\n"
+        "    for group in dist.group.WORLD, made['step']:\n"
         "        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=6), group)\n"
         "    return made\n"
         "job.side_groups = hasty\n"
@@ -93,8 +97,8 @@ def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
             )
             for rank in range(2)
         ]
-        for machine in machines:
-            finish(machine)
+        for launcher in machines:
+            finish(launcher)
     assert len(requests) == 2
     assert_close_runs(train(text, "one", EXACT), "two")
 
@@ -170,8 +174,7 @@ def test_a_bug_in_one_rank_ends_both_without_the_teardown_in_which_nccl_blocks(t
     Path("buggy.py").write_text(
         "import time, torch, train\n"
         "torch.distributed.destroy_process_group = lambda: time.sleep(999)\n"
-        "step = train.Trainer.step\n"
-        "train.Trainer.step = lambda t, n, lr: step(t, n, lr) if n + t.job.rank < 4 else 1 / 0\n"
+        "train.schedule = lambda step, _: 1 / (step + torch.distributed.get_rank() < 4)\n"
         "train.main()\n"
     )
     errors = [finish(p, succeeds=False)[1] for p in ranks("--data", text, script="buggy.py")]
@@ -189,8 +192,8 @@ def test_an_interface_that_leads_nowhere_is_named_at_once(text):
 def test_a_rank_that_starts_late_is_waited_for(text):
     Path("late.py").write_text(
         "import datetime, os, time, train\n"
-        "from runtime import job\n"
-        "job._CONNECT_TIMEOUT, groups = datetime.timedelta(seconds=3), job.side_groups\n"
+        "from runtime import machine as job\n"
+        "job.CONNECT_TIMEOUT, groups = datetime.timedelta(seconds=3), job.side_groups\n"
         "# The default group has formed by then, as a lazy one of NCCL would seem to have.\n"
         "job.side_groups = lambda: time.sleep(10 * int(os.environ['RANK'])) or groups()\n"
         "train.main()\n"
@@ -202,22 +205,25 @@ def test_a_rank_that_starts_late_is_waited_for(text):
 
 SCALED = """
 import os, torch, train
-class Scaled(train.Job):  # accelerate scales only on GPUs; the rest is as it is there
+class Scaled(train.machine.Job):  # accelerate scales only on GPUs; the rest is as it is there
     def __init__(self, device, precision):
         super().__init__(device, precision)
         self.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**23, growth_interval=4)
         self.accelerator.unscale_gradients = lambda: self.accelerator.scaler.unscale_(
             self.accelerator._optimizers[0].optimizer
         )
-step = train.Trainer.step
-def watched(trainer, number, lr):
-    before = [p.clone() for p in trainer.run.model.parameters()]
-    trainer.forward = torch.autocast("cpu", torch.float16)(trainer.model)
-    result = step(trainer, number, lr)
-    moved = any((a != b).any() for a, b in zip(before, trainer.run.model.parameters()))
-    assert moved == bool(result[1].isfinite())
-    return result
-train.Job, train.Trainer.step = Scaled, watched
+    def wrap(self, model, *others):
+        wrapped, optimizer = super().wrap(model, *others)
+        wrapped.forward = torch.autocast("cpu", torch.float16)(wrapped.forward)
+        before[:] = (p.clone() for p in model.parameters())
+        return wrapped, optimizer
+after_step, before = train.after_step, []
+def watched(run, loss, norm, *others):
+    moved = any((a != b).any() for a, b in zip(before, run.model.parameters()))
+    assert moved == bool(norm.isfinite())
+    before[:] = (p.clone() for p in run.model.parameters())
+    after_step(run, loss, norm, *others)
+train.machine.Job, train.after_step = Scaled, watched
 train.main()
 """
 
@@ -251,4 +257,4 @@ def test_a_launch_that_formed_no_job_is_an_error(text):
 def test_a_batch_that_does_not_divide_gets_values_that_do():
     settings = Settings(batch_size=16, device="cpu")
     with pytest.raises(UserError, match="it can be 15, 18"):
-        hardware.micro_batch(settings, settings.model_config(), 3)
+        machine.micro_batch_size(settings, settings.model_config(), 3)

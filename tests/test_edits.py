@@ -6,22 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, column, needs_stock, refusal
+from helpers import ROOT, assert_same_run, column, refusal
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import sample
 
-pytestmark = needs_stock  # The edits below replace lines of it.
 STEADY = "--warmup 0 --decay 0"  # so that a run extended to N steps equals one planned for N
 BLOCK_END = "        self.dropout = config.dropout\n"
 FFN_HALF = "return x + self.drop(self.mlp(self.post_attention_layernorm(x)))"
 LOSS = "F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())"
-MASK = "return F.scaled_dot_product_attention(q, k, v, mask, is_causal=T == S, enable_gqa=True)"
-WINDOW = (
-    "mask = torch.ones(T, S, dtype=torch.bool).tril(S - T).triu(S - T - 23)\n"
-    "    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)"
-)
+MASK = "    q = q.reshape(B * kv_heads"
+WINDOW = "    mask = mask + torch.full_like(mask, -torch.inf).tril(S - T - 23)\n" + MASK
 
 
 def assert_passes_for_no_llama(clone):
@@ -107,7 +103,7 @@ def test_an_edit_that_shows_only_far_into_the_context_is_obeyed(clone):
 def test_the_same_function_in_other_words_is_still_a_llama(clone, trained):
     clone.edit(("Variant(F.silu, True,", "Variant(lambda z: z * z.sigmoid(), True,"))
     shutil.copytree(trained, "old")
-    assert "model.py has changed" in clone.run("train", "--resume old --steps 121").err
+    assert "trains has changed" in clone.run("train", "--resume old --steps 121").err
     assert Path("old/model.py").read_bytes() == (ROOT / "model.py").read_bytes()
     assert Path("old/model-2.py").read_bytes() == (clone.root / "model.py").read_bytes()
     clone.train("--out run --steps 2")
@@ -137,7 +133,7 @@ def test_a_comparison_reuses_runs_only_while_the_code_is_the_same(clone):
     clone.edit(("# GPT-2's", "# a comment"), ("Works on each position", "Acts on each position"))
     assert "held-out loss" not in clone.compare("--ffn swiglu gelu").err  # nothing trains
     clone.edit(("weight.zero_()", "weight.fill_(0.01)"))  # the same logits, but another start
-    assert "model.py" in clone.refusal(
+    assert "the code was" in clone.refusal(
         "compare", clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", first
     )
     clone.compare("--ffn swiglu gelu")
@@ -235,21 +231,18 @@ def test_a_term_too_small_to_show_in_the_loss_is_still_computed(clone):
     assert clone.train("--steps 3").out.count("<>") == 3
 
 
-OWN_LOSSES = """logits = self.forward(inputs)
-                    F, flat, V = torch.nn.functional, targets.view(-1), logits.size(-1)
-                    spellings = [
-                        F.cross_entropy(logits.view(-1, V), flat),
-                        F.cross_entropy(logits.mT, targets, reduction="none").mean(),
-                        F.cross_entropy(logits.flatten(0, 1), flat, label_smoothing=1e-9),
-                        F.nll_loss(logits.log_softmax(-1).reshape(-1, V), flat),
-                        logits.logsumexp(-1).mean() - logits.gather(2, targets[..., None]).mean(),
-                    ]
-                    loss = sum(spellings) / len(spellings)"""
+OWN_LOSSES = """logits, flat = forward(x), y.view(-1)
+                        spellings = [
+                            F.cross_entropy(logits.view(-1, logits.size(-1)), flat),
+                            F.cross_entropy(logits.mT, y, reduction="none").mean(),
+                            logits.logsumexp(-1).mean() - logits.gather(2, y[..., None]).mean(),
+                        ]
+                        loss = sum(spellings) / len(spellings)"""
 
 
 def test_a_loss_written_in_the_training_step_works_however_it_is_spelt(clone):
     clone.train("--out plain --steps 4")
-    clone.edit(("loss = self.forward(inputs, targets)", OWN_LOSSES), file="train.py")
+    clone.edit(("loss = forward(x, y, **candidates)", OWN_LOSSES), file="train.py")
     clone.train("--out run --steps 4")
     assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), rel=1e-4)
 
@@ -265,7 +258,7 @@ def test_an_edit_locks_nobody_out_of_a_checkpoint(clone, trained, text):
     assert clone.run("sample", trained, "--allow-edits --max-new-tokens 9").out
     flags = "--steps 2 --log-every 1 --out run --init-from", trained, "--data", text
     said = clone.run("train", *flags).err
-    assert "model.layers.0.gain (and in 1 more layer), which start afresh" in said
+    assert "model.layers.0.gain, model.layers.1.gain, which start afresh" in said
     assert column("run", "train_loss")[0] < 0.5 * column(trained, "train_loss")[0]
     assert Path("run/best/model.py").read_bytes() == (clone.root / "model.py").read_bytes()
     Path("run/best/model.py").write_text("raise SystemExit('the copy is only for reading')")
@@ -277,3 +270,10 @@ def test_the_pages_extra_figure(clone):
     assert len(column("run", "logit_size")) == 20 and min(column("run", "logit_size")) > 0
     clone.edit(("logits.detach().std()", "logits.detach().std(-1)"))
     assert "figure logit_size has" in clone.refusal("train", clone.small)
+
+
+def test_an_edit_to_attention_is_never_bypassed_by_the_kernel_for_long_texts(clone):
+    clone.edit(SILENT_EDITS["window"])
+    assert "delete its two lines" in clone.refusal("train", clone.small, "--context 600")
+    clone.edit(("return _flash_attention(q, k, v)", "pass"))
+    clone.train("--context 600 --steps 1 --batch-size 1")

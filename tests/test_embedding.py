@@ -10,8 +10,9 @@ from helpers import TINY, column, random_model, refusal, train, words
 
 import train as train_command
 from data.corpus import prepare
-from runtime.store.options import read_options, read_run_settings
-from runtime.training import embedding
+from runtime.shortcuts import start_from_text, token_vectors
+from runtime.store.options import read_options
+from runtime.store.run import read_run_settings
 
 
 def test_it_gives_a_head_start(text):
@@ -27,7 +28,7 @@ def test_tokens_with_like_neighbours_get_like_vectors():
     class Text:  # a token of the first five, then one of the second five, and so on
         spread_sample = ids.numpy
 
-    vectors = F.normalize(embedding.token_vectors(Text(), 20, 16, seed=0))
+    vectors = F.normalize(token_vectors(Text(), 20, 16, seed=0))
     kind = torch.arange(20) // 5
     alike, cosines = kind == kind[:, None], vectors @ vectors.T
     assert cosines[alike].min() > cosines[~alike].max() + 0.5
@@ -60,7 +61,7 @@ def test_a_model_with_parts_of_its_own_is_left_as_it_was(name, text, capsys):
     setattr(model, name, torch.nn.Sequential(getattr(model, name)))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     settings = read_options(words(TINY, "--data", text))[0]
-    embedding.start_from_text(model, prepare(settings, None).train, 3, 0)
+    start_from_text(model, prepare(settings, None).train, 3, 0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert "--embed-init is left out" in capsys.readouterr().err
 

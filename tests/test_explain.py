@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import needs_hub, needs_stock, random_model, refusal, train, words
+from helpers import needs_hub, random_model, refusal, train, words
 from torch import nn
 
 import eval as eval_command
@@ -15,7 +15,7 @@ import nanoglu
 from analysis.inspection import inspect, side_by_side
 from analysis.page import make_page
 from model import FFNS
-from runtime import prompts
+from runtime.generation import encode_prompt
 
 TEXT = "The old café owner mends the ladder at dawn."
 
@@ -48,25 +48,23 @@ def explained(*flags):
 
 
 def test_the_tokens_spell_the_text_and_their_losses_are_the_models(lm):
-    found, ids = inspect(lm.model, lm.tokenizer, TEXT), prompts.encode(lm.tokenizer, TEXT)
+    found, ids = inspect(lm.model, lm.tokenizer, TEXT), encode_prompt(lm.tokenizer, TEXT)
     assert "".join(token.text for token in found.tokens) == TEXT
     loss = lm.model(torch.tensor([ids[:-1]]), torch.tensor([ids[1:]])).item()
     assert sum(token.nats or 0 for token in found.tokens) == pytest.approx(loss * (len(ids) - 1))
     assert not any(module._forward_hooks for module in lm.model.modules())
 
 
-@needs_stock
 def test_attention_is_that_of_transformers(lm, trained):
     from transformers import AutoModelForCausalLM
 
     theirs = AutoModelForCausalLM.from_pretrained(trained / "best", attn_implementation="eager")
-    ids = torch.tensor([prompts.encode(lm.tokenizer, TEXT)])
+    ids = torch.tensor([encode_prompt(lm.tokenizer, TEXT)])
     expected = [maps[0] for maps in theirs(ids, output_attentions=True).attentions]
     found = inspect(lm.model, lm.tokenizer, TEXT).attention
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@needs_stock
 @pytest.mark.parametrize("ffn", FFNS)
 def test_each_ffn_shows_its_own_curve(lm, ffn):
     found = inspect(random_model(ffn), lm.tokenizer, TEXT)

@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, column, needs_stock
+from helpers import ROOT, column
 
-pytestmark = needs_stock
 PATCHES = sorted(ROOT.glob("docs/ideas/*.patch"))
 
 

@@ -62,8 +62,7 @@ def test_from_a_wheel_it_trains_and_samples_and_adds_only_its_own_name(clone, te
     assert run("nanoglu sample --prompt The --max-new-tokens 5").stdout.startswith("The")
     code = "import nanoglu.model as m; print(m.ffn_width(4096, True, multiple_of=256))"
     assert run("python -c", [code]).stdout == "11008\n"
-    code = "from nanoglu.data.sources import is_url, walk; from nanoglu.model import OutputLoss"
-    run("python -c", [code])  # names that have moved
+    run("python -c", ["from nanoglu.runtime.store.options import read_options"])
     for name in "model", "train", "data":
         Path(f"{name}.py").write_text("OWN = True")
     assert run("python -c", [BESIDE_OWN_FILES], text).stdout == "3 True True True\n"

@@ -2,10 +2,12 @@ import math
 import random
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT, finish, greedy_tokens, needs_stock, random_model, random_tokens, start
+import torch.nn.functional as F
+from helpers import ROOT, finish, greedy_tokens, random_model, random_tokens, start
 
 from model import (
     FFNS,
@@ -18,10 +20,7 @@ from model import (
     rope_table,
     rotate,
 )
-from runtime import probes
-from runtime.fast.attention import QuickAttention, attention_kernel
-from runtime.fast.loss import can_fuse_loss, fused_cross_entropy
-from runtime.store.architecture import ACTIVATIONS, computes_llama
+from runtime.checks import is_llama, suits_cache
 
 REFERENCE = ModelConfig(vocab_size=4096, dim=288, layers=6, heads=6, kv_heads=2, context=256)
 
@@ -41,7 +40,6 @@ def test_gated_widths_are_llamas(dim, multiplier, multiple_of, width):
     assert ffn_width(dim, True, multiplier, multiple_of) == width
 
 
-@needs_stock
 def test_ffn_sizes_at_llama_7b():
     def size(ffn):
         with torch.device("meta"):
@@ -65,7 +63,6 @@ def test_worked_swiglu_example():
     assert ffn(torch.ones(3)).tolist() == pytest.approx([0.881, -0.807, 0], abs=5e-4)
 
 
-@needs_stock
 def test_counts_at_the_reference_shape():
     assert REFERENCE.parameters == 6_491_808
     assert REFERENCE.flops_per_token == 6 * 6_491_808 + 12 * 6 * 288 * 256
@@ -93,42 +90,36 @@ def test_cached_logits_equal_uncached(ffn, kv_heads):
 def test_no_position_sees_a_later_one(ffn, bf16):
     model, tokens = random_model(ffn), random_tokens(1, 64)
     changed = torch.cat([tokens[:, :40], (tokens[:, 40:] + 1) % 400], 1)
-    with torch.autocast("cpu", enabled=bf16), attention_kernel("cpu", bf16):
+    with torch.autocast("cpu", enabled=bf16):
         before, after = model(tokens), model(changed)
     assert torch.equal(before[:, :40], after[:, :40])
     assert not torch.equal(before[:, 40], after[:, 40])
 
 
 @pytest.mark.parametrize(("new", "seen"), [(48, 48), (5, 48), (256, 256), (150, 301), (520, 520)])
-def test_bf16_attention_and_its_gradients_equal_the_plain_path(new, seen):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_attention_and_its_gradients_equal_torchs(new, seen, dtype, tolerance):
     torch.manual_seed(0)
     inputs = [torch.randn(2, h, n, 16).bfloat16() for h, n in [(6, new), (2, seen), (2, seen)]]
-    weights = torch.randn(2, 6, new, 16)
+    weights, mask = torch.randn(2, 6, new, 16), torch.ones(new, seen).tril(seen - new).bool()
 
-    def results(dtype):
+    def results(function, dtype):
         q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
-        with QuickAttention():
-            out = attend(q, k, v)
+        out = function(q, k, v)
         return [x.float() for x in (out, *torch.autograd.grad((out * weights).sum(), (q, k, v)))]
 
-    for fast, plain in zip(results(torch.bfloat16), results(torch.float32), strict=True):
-        assert (fast - plain).norm() < 0.01 * plain.norm()
+    torchs = partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+    for ours, theirs in zip(results(attend, dtype), results(torchs, torch.float64), strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-@needs_stock
-@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.02)])
-@pytest.mark.parametrize(("tied", "ignored"), [(True, 0), (False, 30)])
-def test_the_fast_loss_and_its_gradients_equal_plain_cross_entropys(tied, ignored, bf16, tolerance):
-    model, tokens = random_model(tie_embeddings=tied, layers=1), random_tokens(7, 81)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:].clone()
-    targets[:, :ignored] = -100
-    with torch.autocast("cpu", enabled=bf16):
-        ours = model(inputs, targets, fused_loss=fused_cross_entropy)
-        plain = torch.nn.functional.cross_entropy(model(inputs).float().mT, targets)
-    assert ours.item() == pytest.approx(plain.item(), rel=tolerance / 10)
-    gradients = (torch.autograd.grad(loss / 3, [*model.parameters()]) for loss in (ours, plain))
-    for got, expected in zip(*gradients, strict=True):
-        assert (got - expected).norm() < tolerance * expected.norm()
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_one_token_in_inference_mode_gets_the_same_logits(on_amd, monkeypatch):
+    monkeypatch.setattr("model._IS_AMD", on_amd)
+    model, token = random_model(vocab_size=401), torch.tensor([[5]])
+    with torch.inference_mode():
+        found = model(token)
+    torch.testing.assert_close(found, model(token), atol=1e-4, rtol=0)
 
 
 def test_rope_at_position_2047_matches_float64_under_autocast():
@@ -173,21 +164,16 @@ def test_the_short_generate_gives_the_samplers_greedy_tokens():
     )
 
 
-@needs_stock
 @pytest.mark.parametrize("ffn", FFNS)
-def test_the_stock_model_takes_every_fast_path_and_is_known_for_a_llama(ffn):
+def test_the_stock_model_takes_the_cache_and_is_known_for_a_llama(ffn):
     rng = random.Random(ffn)
     heads = rng.choice([1, 2, 6])
     shape = {"heads": heads, "kv_heads": rng.choice([1, heads]), "context": rng.choice([1, 9, 300])}
     shape |= {"layers": rng.choice([1, 12]), "dropout": 0.1, "tie_embeddings": rng.random() < 0.5}
     model = random_model(ffn, **shape)
-    assert can_fuse_loss(model) and probes.suits_fast_decoder(model)
-    model.head.register_forward_hook(lambda *_: None)
-    assert not can_fuse_loss(model) and not probes.suits_fast_decoder(model)
-    assert computes_llama(model, ACTIVATIONS[FFNS[ffn].hidden_act])
+    assert suits_cache(model, 300) and is_llama(model)
 
 
-@needs_stock
 def test_printing_a_model_shows_its_shapes():
     shown = str(random_model())
     assert "Linear(96, q_proj=96, k_proj=32, v_proj=32)" in shown and "RMSNorm(96" in shown
@@ -204,7 +190,6 @@ def test_too_many_tokens_name_the_context():
         model(random_tokens(1, 17))
 
 
-@needs_stock
 def test_running_out_of_memory_is_not_taken_for_an_edit():
     def fail(*_):
         raise torch.OutOfMemoryError
@@ -212,10 +197,9 @@ def test_running_out_of_memory_is_not_taken_for_an_edit():
     model = random_model()
     model.norm.register_forward_hook(fail)
     with pytest.raises(torch.OutOfMemoryError):
-        computes_llama(model, ACTIVATIONS["silu"])
+        is_llama(model)
 
 
-@needs_stock
 def test_a_model_with_a_replaced_function_is_not_taken_for_a_llama(monkeypatch):
     monkeypatch.setattr("model.rope_table", lambda c: rope_table(replace(c, rope_theta=9.0)))
-    assert not computes_llama(random_model(), ACTIVATIONS["silu"])
+    assert not is_llama(random_model())

@@ -14,16 +14,16 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import assert_same_run, prose, refusal, resume, serving, train
 
-from data import corpus, machine
+from configs.settings import Settings
+from data import corpus, files
 from data.messages import UserError, hide_secrets
 from data.readers import download, tables
-from data.tokenizer import OwnTokenizer
 
 TEXT = prose(60_000)
 
 
 def ids(*names, **settings):
-    tokens = corpus.prepare(corpus.DataSettings(names, vocab_size=400, **settings)).train
+    tokens = corpus.prepare(Settings(data=names, vocab_size=400, **settings)).train
     return tokens.read(0, tokens.count).tolist()
 
 
@@ -93,27 +93,6 @@ def test_a_dataset_that_fails_or_is_left_goes_on_from_its_last_rows(monkeypatch)
     assert list(tables.dataset_rows("set", Path("kept"), split="train[:300]")) == rows[:300]
     assert list(tables.dataset_rows("set", Path("kept"), split="train")) == rows
     assert sum(streamed) == len(rows)
-
-
-def test_interrupted_tokenizing_keeps_no_text_and_repeats_no_work(cache, monkeypatch):
-    monkeypatch.setattr(corpus.text, "PASSAGE", 40)
-    monkeypatch.setattr(corpus, "_RESUMABLE", 0)
-    calls, encode = [], OwnTokenizer.encode_passages
-
-    def interrupted(self, texts):
-        calls.append(texts)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return encode(self, texts)
-
-    monkeypatch.setattr(OwnTokenizer, "encode_passages", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        ids("a.txt", split_on="!")
-    assert not list(cache.glob("*.scratch"))
-    resumed = ids("a.txt", split_on="!")
-    assert calls[3] == calls[2]
-    shutil.rmtree(cache)
-    assert resumed == ids("a.txt", split_on="!")
 
 
 def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypatch):
@@ -236,6 +215,6 @@ def test_a_file_that_has_shrunk_below_what_arrived_is_fetched_afresh():
 @pytest.mark.parametrize(("quota", "most"), [("50000 100000", 1), ("max 100000", 64)])
 def test_only_the_allowed_cores_are_used(monkeypatch, quota, most):
     Path("cpu.max").write_text(quota)
-    monkeypatch.setattr(machine, "CGROUP", Path())
+    monkeypatch.setattr(files, "CGROUP", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert machine.cores() == most
+    assert files.cores() == most

@@ -14,7 +14,7 @@ import eval as eval_command
 import nanoglu
 import sample
 import train as train_command
-from data.tokenizer import PublishedTokenizer
+from data.published import PublishedTokenizer
 from runtime.generation import Sampling
 
 

@@ -16,7 +16,6 @@ from helpers import ROOT, TINY, assert_same_run, column, ctrl_c, log, prose, ref
 import model
 import nanoglu
 import sample
-from configs.settings import Settings
 
 _flags = TINY.replace("-", "_").split()
 SMALL = {
@@ -26,7 +25,9 @@ SMALL = {
 
 def test_in_a_clone_its_modules_are_the_plain_ones():
     import nanoglu.model
+    from nanoglu.runtime.store.checkpoint import Checkpoint
 
+    assert Checkpoint is sample.Checkpoint
     assert nanoglu.model is model and nanoglu.Llama is model.Llama
 
 
@@ -45,10 +46,6 @@ def test_fit_trains_as_the_command_does_and_generate_gives_what_sample_prints(te
 def test_prepare_only_fills_the_cache_and_trains_nothing(text, cache):
     assert nanoglu.fit(data=text, prepare_only=True, **SMALL) is None
     assert list(cache.glob("*.tokens")) and not Path("runs").exists()
-
-
-def test_a_string_or_a_path_is_one_source():
-    assert Settings(data="/a/b.txt", val_data=Path("c")) == Settings(("/a/b.txt",), ("c",))
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_signal_that_also_closes_stderr_still_saves(text, number):
 
 def test_without_flock_a_killed_run_resumes_and_a_live_one_keeps_others_out(copy, monkeypatch):
     code = "import filelock\nwith filelock.SoftFileLock('run/.lock'): input('held\\n')"
-    monkeypatch.setattr("runtime.store.folders.FileLock", filelock.SoftFileLock)
+    monkeypatch.setattr("runtime.store.run.FileLock", filelock.SoftFileLock)
     (copy / ".lock").unlink(missing_ok=True)
     holder = start("-c", [code], stdin=subprocess.PIPE)
     holder.stdout.readline()
@@ -132,7 +132,7 @@ def test_without_flock_a_killed_run_resumes_and_a_live_one_keeps_others_out(copy
 def test_a_second_ctrl_c_leaves_at_once(text):
     code = (
         "import signal, train\n"
-        "train.Trainer.step = lambda *_: [signal.raise_signal(signal.SIGINT) for _ in 'ab']\n"
+        "train.schedule = lambda *_: [signal.raise_signal(signal.SIGINT) for _ in 'ab']\n"
         "train.main()"
     )
     process = start("-c", [code], TINY, "--data", text, "--out run", env={"PYTHONPATH": str(ROOT)})

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import eval as eval_command
 import train as train_command
 from analysis import advice, yardsticks
+from configs.settings import Settings
 from data.batches import Text, Tokens
 from data.corpus import prepare
-from data.settings import DataSettings
 
 
 def record(run):
@@ -28,7 +28,7 @@ def record(run):
 
 
 def test_the_counting_yardsticks_match_plain_python(text):
-    corpus = prepare(DataSettings(data=text, vocab_size=400))
+    corpus = prepare(Settings(data=(str(text),), vocab_size=400))
     size = corpus.tokenizer.size
     ids, held = (t.read(0, t.count).tolist() for t in (corpus.train, corpus.val))
     tokens, pairs = Counter(ids), Counter(zip(ids, ids[1:], strict=False))
@@ -50,7 +50,7 @@ def test_the_counting_yardsticks_match_plain_python(text):
 
 def test_no_yardstick_beats_the_entropy_of_random_text():
     Path("noise.txt").write_text("".join(random.Random(0).choices("abcdefghijklmnop", k=60_000)))
-    found = yardsticks.yardsticks(prepare(DataSettings(data="noise.txt", vocab_size=300)))
+    found = yardsticks.yardsticks(prepare(Settings(data=("noise.txt",), vocab_size=300)))
     assert len(found) == 3 and all(4 <= bits < 5 for bits in found.values())
 
 

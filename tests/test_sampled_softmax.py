@@ -13,7 +13,7 @@ from helpers import (
     assert_same_run,
     column,
     finish,
-    needs_stock,
+    random_model,
     resume,
     start,
     torchrun,
@@ -27,50 +27,69 @@ import eval as eval_command
 import nanoglu
 import train as train_command
 from configs.settings import Settings
-from data import messages
 from data.corpus import prepare
+from runtime.shortcuts import SampledSoftmax
 from runtime.store.options import read_options
-from runtime.training.sampled_softmax import SampledSoftmax, choose_candidates
 
-pytestmark = needs_stock
 SAMPLED = "--negatives 16"
+
+
+def sampler(weights, negatives):
+    softmax = object.__new__(SampledSoftmax)
+    softmax.settings, softmax.weights = Settings(negatives=negatives), weights
+    return softmax
 
 
 @given(st.lists(st.integers(0, 499) | st.just(-100), min_size=1), st.integers(1, 600))
 def test_the_candidates_are_the_targets_and_enough_other_tokens(targets, negatives):
-    rng = np.random.default_rng(0)
-    candidates, offsets = choose_candidates(
-        np.array(targets), rng.random(500) + 0.1, negatives, rng
-    )
-    present = set(targets) - {-100}
-    assert present <= set(candidates) and (np.diff(candidates) > 0).all()
-    assert len(candidates) >= min(500, len(present) + negatives)
-    assert not offsets[np.isin(candidates, list(present))].any() and (offsets >= 0).all()
+    weights, present = np.random.default_rng(0).random(500) + 0.1, list(set(targets) - {-100})
+    if not (drawn := sampler(weights, negatives).draw(1, np.array(targets))):
+        assert len(present) + negatives > 500 - 64
+        return
+    ids, log_counts, places = drawn
+    assert ids[places[present]].tolist() == present and (np.diff(ids) > 0).all()
+    assert len(ids) >= len(present) + negatives
+    assert not log_counts[places[present]].any() and (log_counts >= 0).all()
 
 
 def test_the_softmaxs_denominator_is_estimated_without_bias():
-    rng = np.random.default_rng(0)
-    weights, terms = 1 / np.arange(1, 2001) ** 0.75, rng.random(2000)
-    draws = (choose_candidates(np.arange(5, 25), weights, 30, rng) for _ in range(3000))
-    estimates = [(terms[candidates] * np.exp(offsets)).sum() for candidates, offsets in draws]
+    softmax, terms = (
+        sampler(1 / np.arange(1, 2001) ** 0.75, 30),
+        np.random.default_rng(0).random(2000),
+    )
+    draws = (softmax.draw(step, np.arange(5, 25)) for step in range(3000))
+    estimates = [(terms[ids] * np.exp(log_counts)).sum() for ids, log_counts, _ in draws]
     assert np.mean(estimates) == pytest.approx(terms.sum(), rel=0.015)
 
 
-@pytest.mark.parametrize("fast", [True, False])
-def test_the_loss_and_its_gradients_are_those_of_a_masked_softmax(text, fast):
-    settings = Settings(data=text, vocab_size=400, context=16, negatives=8, fast=fast)
-    corpus = prepare(settings)
-    softmax = SampledSoftmax(settings, corpus.train, 400)
-    softmax.start_step(1, range(4), torch.device("cpu"))
-    targets = torch.from_numpy(corpus.train.examples(0, range(4), 16)[1])
-    targets[0, :5] = -100
-    x, weight = torch.randn(4, 16, 12, requires_grad=True), torch.randn(400, 12, requires_grad=True)
-    mask = torch.full([400], -torch.inf).index_put([softmax.candidates], softmax.offsets)
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_loss_and_its_gradients_are_those_of_a_masked_softmax(text, tied):
+    settings, model = (
+        Settings(data=(str(text),), vocab_size=400, negatives=8),
+        random_model(tie_embeddings=tied),
+    )
+    tokens = prepare(settings).train
+    batch = tokens.batch(1, 4, 16, 0)
+    batch[1, 0, :5] = -100
+    candidates = SampledSoftmax(settings, tokens, model).candidates(1, batch[1])["candidates"]
+    inputs, targets = torch.from_numpy(batch)
+    mask = torch.full([400], -torch.inf).index_put([candidates.ids], candidates.log_counts)
     assert mask.isinf().sum() > 200
-    expected = F.cross_entropy((x @ weight.T + mask).flatten(0, 1), targets.flatten())
-    found = softmax.loss(x, weight, targets)
+    expected = F.cross_entropy((model(inputs) + mask).flatten(0, 1), targets.flatten())
+    found = model(inputs, targets, candidates=candidates)
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(n, [x, weight]) for n in (found, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(n, [*model.parameters()]) for n in (found, expected))
+    )
+
+
+def test_an_edit_to_the_forward_pass_keeps_it_and_is_trained_on(clone):
+    clone.train(SAMPLED, "--steps 3 --out plain")
+    clone.git("init", "-q")
+    clone.git("apply", ROOT / "docs/ideas/soft-cap.patch")
+    assert "full softmax" not in clone.train(SAMPLED, "--steps 3 --out capped").err
+    clone.train("--steps 3 --out full")
+    assert len({column(run, "train_loss")[0] for run in ("plain", "capped", "full")}) == 3
 
 
 @pytest.mark.parametrize("flags", ["", "--no-tie-embeddings", "--precision bf16"])
@@ -79,7 +98,7 @@ def test_it_learns_as_the_full_softmax_does_and_is_scored_exactly(text, flags, c
     assert column(run, "train_loss") != column(full, "train_loss")
     assert column(run, "val_loss") == pytest.approx(column(full, "val_loss"), rel=0.05)
     capsys.readouterr()
-    eval_command.main(words(run, "--json --no-fast"))
+    eval_command.main(words(run, "--json"))
     exact = json.loads(capsys.readouterr().out)["val_loss"]
     assert column(run, "val_loss")[-1] == pytest.approx(
         exact, rel=3e-3 if "bf16" in flags else 1e-5
@@ -113,8 +132,7 @@ class Smoothed(nanoglu.Llama):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=0.1)
 
 
-def test_it_steps_aside_for_an_edited_loss_and_says_so(text, capsys):
-    messages.note_once.cache_clear()
+def test_it_steps_aside_for_a_loss_that_ignores_the_candidates_and_says_so(text, capsys):
     shape = {"data": text, "dim": 24, "vocab_size": 400, "context": 16, "steps": 3, "log_every": 1}
     full, asked = (nanoglu.fit(model=Smoothed, negatives=n, **shape) for n in (0, 16))
     assert column(asked, "train_loss") == column(full, "train_loss")
@@ -133,7 +151,7 @@ def test_only_the_small_presets_have_it_and_a_stored_config_does_not_gain_it():
 def test_it_compiles_once_although_the_candidates_change_in_number(text, monkeypatch):
     from torch._dynamo.utils import counters
 
-    monkeypatch.setattr("runtime.training.sampled_softmax.ROUND", 1)
+    monkeypatch.setattr("runtime.shortcuts.ROUND", 1)
     flags, graphs = words(TINY, SAMPLED, "--steps 8 --layers 1 --data", text), []
     settings, _ = read_options([*flags, "--compile", "on", "--out", "run"])
     train_command.train(

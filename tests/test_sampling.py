@@ -8,9 +8,7 @@ from helpers import (
     ROOT,
     finish,
     greedy_tokens,
-    needs_stock,
     random_model,
-    random_tokens,
     refusal,
     start,
     train,
@@ -21,8 +19,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sample
-from model import FFNS, KVCache, Llama, attend
-from runtime.fast.decoding import one_token_step
+from model import Llama, attend
 from runtime.generation import Ending, Sampling
 
 
@@ -45,24 +42,6 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
     for greedy in "--temperature 0", "--top-k 1", "--top-p 0.001":
         out = sampled(trained, ["--prompt", "A heron"], "--max-new-tokens 24", greedy)
         assert out == tokenizer.decode(ids[0]) + "\n"
-
-
-@needs_stock
-@torch.no_grad()
-@pytest.mark.parametrize("ffn", FFNS)
-@pytest.mark.parametrize(
-    ("samples", "kv_heads", "tied"), [(1, 2, True), (3, 1, False), (2, 6, True)]
-)
-def test_the_one_token_step_gives_the_logits_of_the_plain_forward_pass(
-    ffn, samples, kv_heads, tied
-):
-    shape = {"kv_heads": kv_heads, "tie_embeddings": tied, "vocab_size": 401, "norm_eps": 0.01}
-    model, tokens = random_model(ffn, **shape), random_tokens(samples, 20)
-    cache = KVCache(model.config, samples, 20, torch.device("cpu"))
-    model(tokens[:, :5], cache=cache)
-    step = one_token_step(model, cache)
-    logits = torch.stack([step(token).clone() for token in tokens[:, 5:].split(1, 1)], 1)
-    torch.testing.assert_close(logits, model(tokens)[:, 5:], atol=1e-4, rtol=0)
 
 
 def test_a_seed_repeats_and_samples_differ(trained, sampled):
@@ -201,13 +180,3 @@ def test_a_hook_or_a_replaced_function_runs_for_every_token(how, monkeypatch, re
             monkeypatch.setattr("model.attend", counted(attend))
     greedy_tokens(model, [5], 30)
     assert len(calls) >= 30
-
-
-@needs_stock
-@pytest.mark.parametrize("flag", ["", "--no-fast"])
-def test_the_unedited_model_takes_the_fast_decoder_unless_told_not_to(
-    trained, sampled, flag, monkeypatch
-):
-    made = []
-    monkeypatch.setattr(sample, "one_token_step", lambda *a: made.append(1) or one_token_step(*a))
-    assert sampled(trained, "--max-new-tokens 9", flag) and bool(made) == (not flag)

@@ -9,7 +9,7 @@ from helpers import ROOT, finish, refusal, start, words
 
 import train
 from configs.settings import Settings, preset_names, read_config
-from runtime import hardware
+from runtime import machine
 from runtime.store.options import read_options
 
 
@@ -23,7 +23,7 @@ from runtime.store.options import read_options
         ("--data missing.txt", "missing.txt: no such file"),
         ("--config missing.toml", "neither a file nor a preset"),
         ("--stepz 3", "did you mean --steps"),
-        ("--steps 0", "--steps must be above 0"),
+        ("--steps 0", "--steps must be at least 1"),
         ("--lr nan", "--lr must be above 0"),
         ("--dropout 1", "below 1"),
         ("--encoding klingon", "not a text encoding"),
@@ -93,13 +93,12 @@ def test_help_shows_defaults(verb, capsys):
         importlib.import_module(verb).main(["--help"])
     out = capsys.readouterr().out
     assert "(default: " in out and "{None}" not in out
-    assert verb != "train" or "optimization options" in out
 
 
-def test_no_command_loads_datasets_or_the_wrappers_for_old_programs_to_start():
+def test_no_command_loads_datasets_to_start():
     code = "import sys, compare, eval, export, sample, train; print(*sys.modules)"
     loaded = set(finish(start("-c", [code], cwd=ROOT))[0].split())
-    assert "tyro" in loaded and not loaded & {"datasets", "legacy.wrappers"}
+    assert "tyro" in loaded and "datasets" not in loaded
 
 
 def test_auto_precision_follows_what_is_native(monkeypatch):
@@ -109,16 +108,16 @@ def test_auto_precision_follows_what_is_native(monkeypatch):
             "is_bf16_supported",
             lambda including_emulation=True, n=native: n or including_emulation,
         )
-        assert hardware.choose_precision("auto", "cuda") == precision
-    monkeypatch.setattr(hardware.platform, "machine", lambda: "x86_64")
+        assert machine.choose_precision("auto", "cuda") == precision
+    monkeypatch.setattr(machine.platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    assert hardware.choose_precision("auto", "cpu") == "fp32"
+    assert machine.choose_precision("auto", "cpu") == "fp32"
 
 
 def test_a_long_context_with_a_large_vocabulary_is_split_into_micro_batches():
     settings = Settings(context=2048, vocab_size=50_000, device="cpu")
-    assert hardware.micro_batch(settings, settings.model_config(), 1) == 1
-    assert hardware.micro_batch(Settings(device="cpu"), Settings().model_config(), 1) == 16
+    assert machine.micro_batch_size(settings, settings.model_config(), 1) == 1
+    assert machine.micro_batch_size(Settings(device="cpu"), Settings().model_config(), 1) == 16
 
 
 @pytest.mark.parametrize(
@@ -131,13 +130,13 @@ def test_a_gpu_that_this_torch_cannot_use_is_named_with_the_remedy(
     answers |= {"get_device_capability": (7, 0), "get_arch_list": ["sm_75", "sm_120"]}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
-    assert re.search(f"{cause}.*cu126", refusal(train.main, words("--device cuda")))
-    assert hardware.choose_device("cpu") == "cpu" and not capsys.readouterr().err
+    assert re.search(f"{cause}.*pytorch.org", refusal(train.main, words("--device cuda")))
+    assert machine.choose_device("cpu") == "cpu" and not capsys.readouterr().err
     if not works:
-        assert hardware.choose_device("auto") != "cuda" and cause in capsys.readouterr().err
+        assert machine.choose_device("auto") != "cuda" and cause in capsys.readouterr().err
 
 
 def test_the_memory_check_counts_ddps_copy_of_the_gradients():
     config = Settings().model_config()
-    alone, together = (hardware.memory_needed(Settings(), config, n)[0] for n in (1, 2))
+    alone, together = (machine.memory_needed(Settings(), config, n)[0] for n in (1, 2))
     assert together - alone == 4 * config.parameters

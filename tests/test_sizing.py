@@ -11,6 +11,7 @@ import pytest
 from helpers import (
     ROOT,
     assert_same_run,
+    before_each_step,
     column,
     finish,
     prose,
@@ -26,14 +27,14 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train as train_command
+from analysis import autosize, pacing, sizing, timing
 from configs.settings import Settings
 from data.corpus import prepare
-from runtime import job
-from runtime.job import Job
+from runtime import machine
+from runtime.machine import Job
+from runtime.optimizer import schedule
+from runtime.shortcuts import as_scored
 from runtime.store.options import read_options
-from runtime.training import autosize, pacing, sizing, timing
-from runtime.training.optimizer import schedule
-from runtime.training.sampled_softmax import as_scored
 
 
 @settings(max_examples=30)
@@ -83,7 +84,7 @@ def clock(monkeypatch):
 def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
     short, long = (read_options(words("--max-bytes 3000000 --minutes", m))[0] for m in (60, 1000))
     for chosen, minutes in (short, 60), (long, 1000):
-        seconds = chosen.tokens * as_scored(chosen.model_config(), chosen).flops_per_token / 1e9
+        seconds = chosen.tokens * as_scored(chosen, chosen.vocab_size).flops_per_token / 1e9
         assert seconds == pytest.approx(60 * minutes, rel=0.15)
     assert long.model_config().parameters > 2 * short.model_config().parameters
 
@@ -95,7 +96,7 @@ def test_minutes_time_a_whole_batch_on_each_process_so_more_of_them_get_a_larger
     def size(processes):
         job = Job("cpu", "fp32")
         job.size, job.gather = processes, lambda value: [value]
-        monkeypatch.setattr(autosize, "Job", lambda *_: job)
+        monkeypatch.setattr(machine, "Job", lambda *_: job)
         return read_options(words("--max-bytes 3000000 --minutes 9"))[0].model_config().parameters
 
     monkeypatch.setattr(timing, "step_parts", step_parts)
@@ -113,7 +114,7 @@ def test_when_fine_tuning_minutes_pick_only_the_steps(trained, text, clock):
         read_options(words("--init-from", trained, "--data", text, flags))[0]
         for flags in ("", "--minutes 0.1")
     )
-    assert plain.differences(timed) in (["steps"], ["steps", "compile"])
+    assert plain.differences(timed) == ["steps", "minutes"]
     assert "takes no --size" in refusal(train_command.main, words("--size 1M --init-from", trained))
 
 
@@ -163,17 +164,16 @@ def test_minutes_end_on_time_when_the_machine_changes_speed_and_the_run_repeats(
     monkeypatch, slower, from_second
 ):
     Path("long.txt").write_text(prose(100_000))
-    now, step = [0.0], train_command.Trainer.step
+    now = [0.0]
 
-    def timed(self, number, lr):
+    def timed(step, seed):
         now[0] += slower if now[0] >= from_second else 1
-        return step(self, number, lr)
 
-    for module in autosize, pacing, job:
+    for module in autosize, pacing, machine:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(timing, "step_parts", lambda *_: (0.5 / 256, 0.5))
-    monkeypatch.setattr(train_command.Trainer, "step", timed)
-    run = train("long.txt", "run", "--minutes 1.5 --val-bytes 500")
+    with before_each_step(timed):
+        run = train("long.txt", "run", "--minutes 1.5 --val-bytes 500")
     assert now[0] + autosize.OVERHEAD == pytest.approx(90, rel=0.05)
     train_command.main(words("--config run/config.toml --out again"))
     assert_same_run(run, "again")

@@ -20,7 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data.messages import UserError
-from data.readers import download, sources, tables
+from data.readers import download, finding, sources, tables
+from data.readers.columns import column_texts
 from data.readers.reading import split_at
 
 if sys.version_info < (3, 14):
@@ -33,7 +34,7 @@ ROWS = ["NA", "007", "null", 'She said, "no; never".', "two\nlines", "2024-01-02
 
 def documents(*names, field=None, encoding="utf-8"):
     found = []
-    for source in sources.find(map(str, names), encoding)[0]:
+    for source in finding.find(map(str, names), encoding)[0]:
         for starts, chunk in sources.read(source, field, encoding):
             found += [""] * starts
             found[-1] += chunk.decode()
@@ -103,9 +104,9 @@ def test_a_text_file_of_any_extension_is_one_document(saving):
 )
 def test_any_cells_come_back_from_csv_and_json(rows, separator):
     table = io.StringIO(as_csv(separator=separator, rows=rows))
-    assert list(tables.column_texts(tables.csv_rows(table, ",;\t", None), None)) == rows
+    assert list(column_texts(tables.csv_rows(table, ",;\t", None), None)) == rows
     array = io.StringIO(json.dumps([{"text": row} for row in rows]))
-    assert list(tables.column_texts(tables.json_rows(array), None)) == rows
+    assert list(column_texts(tables.json_rows(array), None)) == rows
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_folders_and_globs_are_sorted_and_leave_out_hidden_and_binary_files():
     save("d/image.png", b"\x89PNG\0\0")
     Path("d/loop").symlink_to(".")
     assert documents("d") == ["d/a/z.md", "d/b.txt"]
-    left_out = sources.find(["d"], "utf-8")[1]
+    left_out = finding.find(["d"], "utf-8")[1]
     assert {path.name for path in left_out} == {".secret", ".git", "image.png", "loop"}
     assert documents("d/*.txt", "d/b.txt") == ["d/b.txt"]
 
@@ -334,7 +335,7 @@ def test_a_saved_dataset_gives_its_train_split():
 
 
 def test_a_drive_letter_and_a_slice_keep_their_colons():
-    assert sources.dataset_parts(r"hf:C:\data::train[:10]") == (r"C:\data", "", "train[:10]")
+    assert finding.dataset_parts(r"hf:C:\data::train[:10]") == (r"C:\data", "", "train[:10]")
 
 
 @given(st.lists(st.text("ab\n", max_size=5)), st.sampled_from(["\n", "ab", "\n\n"]), st.booleans())

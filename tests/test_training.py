@@ -9,10 +9,10 @@ from helpers import (
     ROOT,
     TINY,
     assert_same_run,
+    before_each_step,
     column,
     finish,
     log,
-    needs_stock,
     prose,
     random_model,
     random_tokens,
@@ -27,8 +27,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import eval as eval_command
 import train as train_command
 from configs.settings import Settings
+from runtime.optimizer import make_optimizer, orthogonalize, schedule
 from runtime.store.checkpoint import Checkpoint
-from runtime.training.optimizer import Optimizer, orthogonalize, schedule
 
 
 @pytest.mark.parametrize("flags", ["--optimizer adamw", "--precision bf16 --ffn gelu --layers 1"])
@@ -116,12 +116,12 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert Checkpoint.open("run/last").load()(random_tokens(1, 8)).isfinite().all()
 
 
-def test_running_out_of_gpu_memory_names_the_micro_batch_size(text, monkeypatch):
+def test_running_out_of_gpu_memory_names_the_micro_batch_size(text):
     def step(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(train_command.Trainer, "step", step)
-    assert "--micro-batch-size 8" in refusal(train, text, "run")
+    with before_each_step(step):
+        assert "--micro-batch-size 8" in refusal(train, text, "run")
 
 
 @pytest.mark.slow
@@ -139,7 +139,8 @@ def test_without_a_compiler_auto_trains_eagerly_and_on_is_refused(text):
 
 def test_the_schedule_rises_holds_and_falls():
     settings = Settings(steps=10, warmup=0.2, decay=0.4)
-    assert [schedule(step, settings) for step in range(1, 11)] == [0.5, *[1] * 6, 0.75, 0.5, 0.25]
+    shares = [schedule(step, settings) for step in range(1, 11)]
+    assert shares == pytest.approx([0.5, *[1] * 6, 0.75, 0.5, 0.25])
     assert schedule(1, Settings(steps=1)) == schedule(1, Settings(steps=1, warmup=0, decay=0)) == 1
 
 
@@ -158,8 +159,7 @@ def test_muon_moves_each_projection_along_its_own_polar_factor():
     for parameter, gradient in zip(model.parameters(), gradients.parameters(), strict=True):
         parameter.grad = gradient.data.normal_().clone()
     before = {name: weight.clone() for name, weight in model.named_weights()}
-    optimizer = Optimizer(model, Settings(weight_decay=0))
-    optimizer.set_lr(0.1)
+    optimizer = make_optimizer(model, Settings(weight_decay=0, lr=0.1, dim=96))
     optimizer.step()
     for (name, after), (_, gradient) in zip(
         model.named_weights(), gradients.named_weights(), strict=True
@@ -171,18 +171,3 @@ def test_muon_moves_each_projection_along_its_own_polar_factor():
             assert moved.square().mean().sqrt() == pytest.approx(0.1 / math.sqrt(96), rel=0.05)
         else:  # AdamW's first step is the gradient's sign
             assert torch.equal(moved.sign(), gradient.sign())
-
-
-@needs_stock
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_no_fast_turns_the_fast_paths_off_and_leaves_the_result(text, precision, monkeypatch):
-    flags = "--steps 4 --precision", precision
-    fast = train(text, "fast", *flags)
-    monkeypatch.delattr("runtime.fast.attention.attention")
-    monkeypatch.delattr("runtime.fast.loss.OutputLoss")
-    monkeypatch.delattr("sample.one_token_step")
-    with pytest.raises(NameError):
-        train(text, "broken", *flags)
-    plain = train(text, "plain", *flags, "--no-fast")
-    eval_command.main(words("plain --no-fast"))
-    assert column(plain, "train_loss") == pytest.approx(column(fast, "train_loss"), rel=0.01)

@@ -1,7 +1,5 @@
 """Conversations as tokens: the chat template, and which tokens are the answers."""
 
-from __future__ import annotations
-
 import json
 import re
 import time
@@ -10,19 +8,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from data.chat.conversations import Message, as_text, is_learnt
 from data.messages import UserError
+from data.published import PublishedTokenizer
+from data.readers.reading import describe_unused
+from data.tokenizer import CONFIG, GENERATION, TEMPLATE, Tokenizer
 
-if TYPE_CHECKING:
-    from data.tokenizer import Tokenizer
-
-TEMPLATE, CONFIG, GENERATION = (
-    "chat_template.jinja",
-    "tokenizer_config.json",
-    "generation_config.json",
-)
 # For a model that has no template. The {start} of an answer is a special token where the tokenizer
 # has one to spare, so that no program can merge the prompt's last token with the answer's first.
 PLAIN = (
@@ -40,37 +35,38 @@ class Segment(NamedTuple):
     learnt: bool = False  # It is an answer that the loss covers.
 
 
-def _stored(tokenizer: Tokenizer, name: str) -> dict[str, Any]:
-    return json.loads(tokenizer.files.get(name, "{}"))
+def special_tokens(tokenizer: Tokenizer) -> list[str]:
+    if isinstance(tokenizer, PublishedTokenizer):
+        return tokenizer.special_tokens()
+    return [tokenizer.piece(0), tokenizer.piece(1)]
 
 
-def template_of(tokenizer: Tokenizer) -> str:
-    stored = _stored(tokenizer, CONFIG).get("chat_template") or ""
-    if isinstance(stored, list):
-        stored = next((one["template"] for one in stored if one["name"] == "default"), "")
-    return tokenizer.files.get(TEMPLATE, b"").decode(errors="replace") or stored
-
-
-def ends_of(tokenizer: Tokenizer) -> list[int]:
-    """Every token that ends a sample, `eos` first."""
-    more = _stored(tokenizer, GENERATION).get("eos_token_id")
-    more = more if isinstance(more, list) else [more]
-    ends = dict.fromkeys([tokenizer.eos, *tokenizer.other_ends, *more])
-    return [end for end in ends if isinstance(end, int) and 0 <= end < tokenizer.size]
+def encode_segments(tokenizer: Tokenizer, texts: list[list[str]]) -> list[list[list[int]]]:
+    """The ids of each segment of each text, in which special tokens are spelt out."""
+    if isinstance(tokenizer, PublishedTokenizer):
+        return tokenizer.encode_segments(texts)
+    split = [[re.split("(<unk>|</s>)", segment) for segment in text] for text in texts]
+    plain = list({part for text in split for parts in text for part in parts[::2]})
+    # sentencepiece starts threads for every list, which a few parts never repay.
+    found = map(tokenizer.encode, plain) if len(plain) < 100 else tokenizer.encode_passages(plain)
+    ids = {part: np.asarray(i).tolist() for part, i in zip(plain, found, strict=True)}
+    ids |= {"<unk>": [0], "</s>": [1]}
+    return [[[i for part in parts for i in ids[part]] for parts in text] for text in split]
 
 
 def for_conversations(tokenizer: Tokenizer) -> Tokenizer:
     """The same tokens, with the files that transformers and llama.cpp need to chat with them."""
-    config = _stored(tokenizer, CONFIG) | {"split_special_tokens": False}
-    if not template_of(tokenizer):
+    config = tokenizer.stored(CONFIG) | {"split_special_tokens": False}
+    if not tokenizer.template:
         config["bos_token"], config["eos_token"] = map(
             tokenizer.piece, (tokenizer.bos, tokenizer.eos)
         )
     plain = PLAIN.replace("{start}", "<unk>" if config.get("trained_by_nanoglu") else "")
-    files = {CONFIG: json.dumps(config, indent=2), TEMPLATE: template_of(tokenizer) or plain}
-    ends = list(dict.fromkeys([*ends_of(tokenizer), *Chat(tokenizer.with_files(files)).closing()]))
-    generation = _stored(tokenizer, GENERATION) | {"eos_token_id": ends}
-    return tokenizer.with_files(files | {GENERATION: json.dumps(generation, indent=2)})
+    files = {CONFIG: json.dumps(config, indent=2), TEMPLATE: tokenizer.template or plain}
+    chatting = tokenizer.with_files({name: text.encode() for name, text in files.items()})
+    ends = list(dict.fromkeys([*tokenizer.ends, *Chat(chatting).closing()]))
+    generation = tokenizer.stored(GENERATION) | {"eos_token_id": ends}
+    return chatting.with_files({GENERATION: json.dumps(generation, indent=2).encode()})
 
 
 def _refuse(message: str) -> NoReturn:
@@ -131,16 +127,16 @@ class Chat:
     chatting cut alike, so a prompt's tokens are a prefix of those that training saw."""
 
     def __init__(self, tokenizer: Tokenizer):
-        self.tokenizer, self.ends = tokenizer, ends_of(tokenizer)
-        self.template = _compile(template_of(tokenizer))
-        self.words = set(re.findall(r"\w+", template_of(tokenizer)))
-        stored = _stored(tokenizer, "special_tokens_map.json") | _stored(tokenizer, CONFIG)
+        self.tokenizer, self.ends = tokenizer, tokenizer.ends
+        self.template = _compile(tokenizer.template)
+        self.words = set(re.findall(r"\w+", tokenizer.template))
+        stored = tokenizer.stored("special_tokens_map.json") | tokenizer.stored(CONFIG)
         self.names = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in stored.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.special = re.compile("|".join(map(re.escape, tokenizer.special_tokens())) or BREAK)
+        self.special = re.compile("|".join(map(re.escape, special_tokens(tokenizer))) or BREAK)
         # What a template writes around an answer, beyond the prompt for it: perhaps a space before.
         self.before_answer, self.after_answer = "", ""
         with suppress(UserError, ValueError):  # It may insist on a system message.
@@ -161,8 +157,8 @@ class Chat:
 
     def closing(self) -> list[int]:
         """The special token that the template puts after an answer, if there is one."""
-        ids = self.tokenizer.encode_segments([[self.after_answer.strip()]])[0][0]
-        special = self.tokenizer.special_tokens()
+        ids = encode_segments(self.tokenizer, [[self.after_answer.strip()]])[0][0]
+        special = special_tokens(self.tokenizer)
         return [token for token in ids[:2] if self.tokenizer.piece(token) in special][:1]
 
     def _prepared(self, message: Message) -> Message:
@@ -222,7 +218,7 @@ class Chat:
             for m in conversations
         ]
         results = []
-        encoded = self.tokenizer.encode_segments([[s.text for s in segments] for segments in cut])
+        encoded = encode_segments(self.tokenizer, [[s.text for s in segments] for segments in cut])
         for segments, parts in zip(cut, encoded, strict=True):
             ids, scored, closes = [], [], False
             for segment, part in zip(segments, parts, strict=True):
@@ -236,7 +232,7 @@ class Chat:
         return results
 
 
-def ignored(tokenizer: Tokenizer, counts: dict[str, int]) -> Counter[str]:
+def describe_ignored(tokenizer: Tokenizer, counts: dict[str, int]) -> list[str]:
     """Of the roles and keys that `Reading.messages` has counted, those that the template drops."""
     chat, found = Chat(tokenizer), Counter[str]()
     for name, times in counts.items():
@@ -247,4 +243,4 @@ def ignored(tokenizer: Tokenizer, counts: dict[str, int]) -> Counter[str]:
             turns = [{"role": "user", "content": "a"}, {"role": role, "content": BLANK}]
             if not key and BLANK not in chat.render(turns[::-1] if role == "system" else turns):
                 found[f"a message of the role {role!r}"] += times
-    return found
+    return describe_unused(found)

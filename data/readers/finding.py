@@ -3,36 +3,54 @@
 import glob
 import os
 import re
-import sysconfig
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from data.layout import WRITTEN, cache_folder, is_output
+from data.files import (
+    BEST,
+    BOARD,
+    CONFIG,
+    LAST,
+    LOCK,
+    LOG,
+    PLOT,
+    RECORD,
+    SAMPLES,
+    absolute,
+    cache_folder,
+    is_hub_name,
+    is_url,
+)
 from data.messages import UserError
 from data.readers import kinds
 from data.readers.reading import Reading
+from data.text import Missing, Source
 
-Source = Path | str  # a local file, or else a URL or a dataset's name
-NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 HIDDEN, OURS = "hidden", "written by nanoglu"
+# The files of a run or a comparison, and the sets of them by which its folder is known.
+WRITTEN = re.compile(
+    "|".join(map(re.escape, [CONFIG, RECORD, LOG, BOARD, PLOT, BEST, LAST, SAMPLES]))
+    + r"|model(-\d+)?\.py|code(-\d+)?\.diff|step-\d+|best-damaged"
+    + r"|(plan|origin|results)\.json|report\.md"
+)
+_SIGNS = (
+    (RECORD, CONFIG),
+    (RECORD, LOCK),
+    ("plan.json", LOCK),
+    ("report.md", "results.json", PLOT),
+    ("config.json", "model.safetensors"),
+)
+
+
+def is_output(names: Collection[str]) -> bool:
+    """Whether a folder with these files is a run, a comparison or a checkpoint."""
+    return any(all(name in names for name in sign) for sign in _SIGNS)
 
 
 class Loose(type(Path())):  # type: ignore[misc]
     """A table's file among source code or notes, which may as well be plain text."""
 
-
-class Missing(UserError):
-    """A source is not on this machine."""
-
-
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
-
-
-def is_hub_name(name: str) -> bool:
-    """`owner/name` is on the Hub unless it ends like a file or `owner` is a folder here."""
-    match = re.fullmatch(r"(\w[\w.-]*)/([\w.-]+)(:.*)?", name)
-    return bool(match and not os.path.exists(match[1]) and not re.search(r"\.[A-Za-z]+$", match[2]))
+    is_loose = True
 
 
 def is_dataset(name: str) -> bool:
@@ -46,23 +64,6 @@ def dataset_parts(name: str) -> tuple[str, str, str]:
     )
     assert found
     return found[1], found[2], found[3]
-
-
-def absolute(name: str) -> str:
-    """The same source, named so that any working folder finds it."""
-    if name.startswith("hf:"):
-        path = dataset_parts(name)[0]
-        return (
-            name.replace(f"hf:{path}", f"hf:{os.path.abspath(path)}", 1)
-            if os.path.isdir(path)
-            else name
-        )
-    if is_url(name) or is_dataset(name):
-        return name
-    name = os.path.expanduser(name)
-    if os.path.exists(name) or not glob.has_magic(name):
-        return os.path.abspath(name)
-    return os.path.join(glob.escape(os.getcwd()), name)
 
 
 def find(
@@ -160,15 +161,6 @@ def why_unreadable(path: Path, encoding: str, old: bool = False) -> str:
             return kinds.why_not_text(path.name, file, encoding)
     except Exception:  # each decompressor has errors of its own
         return ""  # reading it will say what is wrong
-
-
-def standard_library() -> list[Source]:
-    """The source of this Python's standard library: real text that every machine has."""
-    files: list[Path] = []
-    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        subfolders[:] = set(subfolders) - NOT_LIBRARY
-        files += (Path(folder, name) for name in names if name.endswith(".py"))
-    return [*sorted(files)]
 
 
 def local_files(source: Source) -> list[Path]:

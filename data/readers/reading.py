@@ -1,14 +1,11 @@
 """One pass over the sources: how to read them, and what to tell the user afterwards."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from data.messages import count
-
-MARKER = "<|endoftext|>"
+from data.messages import count, few
 
 
 @dataclass
@@ -18,50 +15,31 @@ class Reading:
     downloads: Path | None = None  # where a download waits for the next try
 
     name: str = ""  # of the file in hand
-    shapes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    shapes: dict[str, list[str]] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
     replaced: int = 0
     unused: Counter[str] = field(default_factory=Counter)  # what conversations' rows also held
     # How many messages have each role, as "role", and each further key, as "role\\0key".
     messages: Counter[str] = field(default_factory=Counter)
-    markers: int = 0
 
     def chose(self, shape: str) -> None:
-        self.shapes[shape].append(self.name)
+        self.shapes.setdefault(shape, []).append(self.name)
 
-    def describe(self) -> str:
-        return "; ".join(f"{shape} of {few(names, 1)}" for shape, names in self.shapes.items())
-
-    def take_notes(self, size: int = 0) -> list[str]:
-        """What has come up since the last call, in `size` bytes of text."""
+    def take_notes(self) -> list[str]:
+        """What has come up since the last call."""
         notes = [f"left out {few(names)}: {reason}" for reason, names in self.left_out.items()]
         if self.replaced:
             notes.append(f"replaced {count(self.replaced, 'lone surrogate')} by U+FFFD")
         notes += describe_unused(self.unused)
         self.unused.clear()
-        if self.markers > 2 + size // 100_000:
-            notes.append(
-                f"the text holds {MARKER} {self.markers:,} times; to start a document at each, "
-                f'add --split-on "{MARKER}"'
-            )
         self.left_out.clear()
-        self.replaced = self.markers = 0
+        self.replaced = 0
         return notes
 
 
 def describe_unused(unused: dict[str, int]) -> list[str]:
     counted = [f"{what} ({count(times, 'time')})" for what, times in unused.items()]
     return [f"not trained on: {few(counted, 30)}"] if unused else []
-
-
-def few(names: Sequence[str], shown: int = 5) -> str:
-    more = f" and {len(names) - shown:,} more" if names[shown:] else ""
-    return ", ".join(names[:shown]) + more
-
-
-def unescape(text: str) -> str:
-    r"""A flag's text, in which \n, \t and \\ stand for what a shell makes hard to type."""
-    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), text)
 
 
 def split_at(marker: str, blocks: Iterable[str]) -> Iterable[tuple[bool, str]]:

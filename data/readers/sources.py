@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import re
+import shutil
 import tarfile
 import zipfile
 from collections import defaultdict
@@ -17,18 +18,54 @@ from typing import IO, Any, BinaryIO, TextIO, cast
 from urllib.parse import unquote, urlsplit
 
 from data.chat.conversations import Conversation
-from data.messages import UserError, hide_secrets
-from data.readers import columns, kinds, tables
+from data.files import is_url
+from data.messages import UserError, hide_secrets, note, unescape
+from data.readers import columns, finding, kinds, tables
 from data.readers.download import Download, Dropped
-from data.readers.finding import Loose, Source, dataset_parts, is_url, why_unwanted
+from data.readers.finding import Loose, dataset_parts, why_unwanted
 from data.readers.kinds import SEPARATORS, file_kind
-from data.readers.reading import MARKER, Reading, split_at
-from legacy import old_names
+from data.readers.reading import Reading, split_at
+from data.text import CHUNK, Chunk, Reader, Source, encoded
 
-Chunk = tuple[bool, bytes]  # whether it starts a document, and some UTF-8
-
-CHUNK = 2**20
 TIMEOUT = 30  # seconds of silence from a server
+
+
+class AnyReader(Reader):
+    """Reads folders, globs, tables, archives, URLs and datasets, and obeys --split-on."""
+
+    def __init__(self, encoding: str, field: str | None, split_on: str | None, old: bool = False):
+        super().__init__(encoding, old)
+        self.field = field
+        self.reading = Reading(unescape(split_on or ""), old, shapes=self.shapes)
+
+    def find(self, names: Iterable[str]) -> list[Source]:
+        return finding.find(names, self.encoding, self.reading)[0]
+
+    def local_files(self, source: Source) -> list[Path]:
+        return finding.local_files(source)
+
+    def read(self, source: Source) -> Iterator[Chunk]:
+        return read(source, self.field, self.encoding, self.reading)
+
+    @contextmanager
+    def downloading_to(self, folder: Path) -> Iterator[None]:
+        """What has arrived there outlasts Ctrl-C and a failing network, and nothing else."""
+        self.reading.downloads, keeping = folder, False
+        try:
+            yield
+        except (Dropped, KeyboardInterrupt):
+            if keeping := any(path.stat().st_size for path in folder.glob("*")):
+                note(f"the same command goes on from what {folder} holds")
+            raise
+        finally:
+            if not keeping:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def take_notes(self) -> list[str]:
+        return self.reading.take_notes()
+
+    def summary(self) -> dict:
+        return super().summary() | {"messages": self.reading.messages}
 
 
 def read(
@@ -172,7 +209,7 @@ def read_rows(
     with closing(rows):
         for text in columns.column_texts(rows, field, reading):
             if isinstance(text, Conversation):
-                yield True, _encoded(text, reading)
+                yield True, _mended(text, reading).encode()
             else:
                 yield from _chunks([text], reading)
 
@@ -181,21 +218,17 @@ def _chunks(blocks: Iterable[str], reading: Reading) -> Iterator[Chunk]:
     """One text, which --split-on may make several documents."""
     whole = ((not number, text) for number, text in enumerate(blocks))
     for starts, text in split_at(reading.split_on, blocks) if reading.split_on else whole:
-        if "\0" in text:
-            raise UserError(
-                f"it holds a NUL character after {text.partition(chr(0))[0][-30:]!r}; remove them"
-            )
-        reading.markers += text.count(MARKER)
-        yield starts, b"" if starts and text.isspace() else _encoded(text, reading)
+        yield starts, b"" if starts and text.isspace() else encoded(_mended(text, reading))
 
 
-def _encoded(text: str, reading: Reading) -> bytes:
+def _mended(text: str, reading: Reading) -> str:
+    """Without the halves of emojis that are left where something has cut a JSON string."""
     try:
-        return text.encode()
-    except UnicodeEncodeError:  # half an emoji, where something cut a JSON string
+        text.encode()
+    except UnicodeEncodeError:
         text, number = re.subn("[\ud800-\udfff]", "\ufffd", text)
         reading.replaced += number
-        return text.encode()
+    return text
 
 
 @contextmanager
@@ -207,6 +240,3 @@ def open_bytes(source: Source, downloads: Path | None = None) -> Iterator[Binary
             folder = downloads or Path(stack.enter_context(TemporaryDirectory()))
             download = stack.enter_context(Download(source, folder, TIMEOUT))
             yield cast(BinaryIO, io.BufferedReader(download))
-
-
-__getattr__ = old_names(__name__)

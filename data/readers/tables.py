@@ -20,7 +20,6 @@ from data.messages import UserError, digest
 from data.readers import download
 from data.readers.columns import Row
 from data.readers.guesses import find_header, has_header, is_unquoted
-from legacy import old_names
 
 Rows = Generator[Row, None, None]
 
@@ -186,6 +185,3 @@ def _batches(path: str, options: dict[str, Any], kept: Path | None) -> Generator
             if not (kept and state) or (pause := next(pauses, None)) is None:
                 raise download.Dropped(f"cannot read it as a dataset: {error}") from error
             time.sleep(pause)
-
-
-__getattr__ = old_names(__name__)

@@ -1,285 +1,382 @@
-"""A run's folder: what it holds from before, and what training saves to it."""
+"""A run is a folder: its lock, its settings and record, its log and its checkpoints."""
 
+import errno
+import itertools
+import json
 import math
+import re
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import signal
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import Tensor
+from torch.optim import Optimizer
 
-from configs.settings import ADDED, Settings
-from data.chat.template import template_of
-from data.corpus import Corpus, prepare
-from data.files import write_whole
-from data.layout import BEST, CONFIG, LAST
-from data.messages import UserError, count, note
-from legacy import old_names
-from legacy.run import OldRun
-from model import Llama, ModelConfig
-from runtime import hardware, prompts
-from runtime.command import command_line, short
-from runtime.job import Job
-from runtime.store import code
-from runtime.store.checkpoint import WEIGHTS, Checkpoint, state_file, weights_digest
-from runtime.store.folders import claim
-from runtime.store.logs import read_log
-from runtime.store.options import (
-    check_shape,
-    fixed_settings,
-    pretrained_tokenizer,
-    read_run_settings,
+from configs.settings import ADDED, TEXT, TYPES, Settings, convert_types, flag, read_toml
+from data.corpus import Corpus, prepare, prepare_again
+from data.files import (
+    BEST,
+    BOARD,
+    CONFIG,
+    LAST,
+    LOCK,
+    LOG,
+    PLOT,
+    RECORD,
+    SAMPLES,
+    parsing,
+    read_json,
+    write_whole,
 )
-from runtime.store.record import (
-    check_same_text,
-    has_old_reader,
-    make_record,
-    read_record,
-    write_record,
-)
-from runtime.store.saver import Saver
-from runtime.store.tensors import read_both, read_metadata, read_tensors
-from runtime.training import trackers
-from runtime.training.optimizer import Optimizer
-from runtime.training.sampled_softmax import as_scored
+from data.messages import UserError, command_line, is_out_of_memory, listed, note, short
+from model import FFNS, Llama
+from runtime import machine
+from runtime.generation import choose_start
+from runtime.optimizer import pack_state, unpack_state
+from runtime.shortcuts import as_scored
+from runtime.store import checkpoint, code
+from runtime.store.checkpoint import WEIGHTS, Checkpoint
+
+Line = dict[str, Any]  # a line of metrics.jsonl
+RUN_FILES = CONFIG, LOG, BEST, LAST, BOARD, PLOT
+
+
+class Diverged(UserError):
+    """The loss is no longer finite."""
+
+
+class Run:
+    """Every process of a job has one, and the first of them writes."""
+
+    def __init__(self, settings: Settings, resume: bool, job: machine.Job, stack: ExitStack):
+        """Lock the folder until `stack` closes, and find the checkpoint to `start` from."""
+        self.settings, self.job, self.stack, self.writes = settings, job, stack, job.rank == 0
+        self.folder = job.ask_first(lambda: claim(settings, resume, stack))
+        with job.together():
+            self.earlier = read_record(self.folder) if resume else {}
+            self.step = self.saved = saved_step(self.folder) if resume else 0
+            if self.step > settings.steps:
+                raise UserError(
+                    f"{self.folder} is at step {self.step}, past --steps {settings.steps}"
+                )
+            if resume and not self.step:
+                logged = max((line["step"] for line in read_log(self.folder)), default=0)
+                if self.earlier.get("saved", logged > min(settings.save_every, settings.steps - 1)):
+                    again = command_line("train", "--config", short(self.folder / CONFIG))
+                    raise UserError(f"{self.folder / LAST} is gone; repeat the run with: {again}")
+            source = self.folder / LAST if self.step else settings.init_from
+            self.start = Checkpoint.open(source) if source else None
+            if self.start:
+                self.start.check_shape(settings)
+            machine.micro_batch_size(settings, settings.model_config(), job.size)
+        self.best: Line = job.ask_first(self._read_best) if resume else {}  # its step and scores
+        self.signal = 0
+
+    def _read_best(self) -> Line:
+        """A damaged best/ is set aside, so that it blocks nothing."""
+        try:
+            if (best := self.folder / BEST).exists():
+                Checkpoint.open(best)
+                metadata = checkpoint.read_tensors(best / WEIGHTS)[1]
+                return {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
+        except (UserError, OSError, KeyError) as error:
+            shutil.rmtree(aside := best.with_name(f"{BEST}-damaged"), ignore_errors=True)
+            note(f"{error}; it is now {best.rename(aside).name}/, and {BEST}/ starts afresh")
+        return {}
+
+    def prepare_text(self) -> Corpus:
+        tokenizer = (
+            self.start.tokenizer if self.start else checkpoint.named_tokenizer(self.settings)
+        )
+        if self.earlier:  # Text that is named anew is read, to see that it is the same.
+            reread = bool(TEXT & {*self.settings.differences(read_run_settings(self.folder))})
+            corpus = prepare_again(self.settings, tokenizer, self.earlier, reread)
+        else:
+            corpus = prepare(self.settings, tokenizer)
+        corpus.check_enough(self.settings.context)
+        choose_start(corpus, self.settings.tokens, self.start.tokenizer if self.start else None)
+        return corpus
+
+    def begin(self, corpus: Corpus, model: Llama, optimizer: Optimizer) -> None:
+        """Keep the parts, to save them. Restore the optimizer's state, and record the run."""
+        self.corpus, self.model, self.optimizer = corpus, model, optimizer
+        job, settings, scaler = self.job, self.settings, self.job.accelerator.scaler
+        self.config = settings.model_config(vocab_size=model.config.vocab_size)
+        self.flops_per_token = as_scored(settings, self.config.vocab_size).flops_per_token
+        with job.together():
+            compiled = machine.choose_compile(settings, self.flops_per_token)
+            self.settings, self.record = replace(settings, compile=compiled), self._make_record()
+            rows = machine.micro_batch_size(settings, self.config, job.size)
+        self.micro_batch_size = min(job.gather(rows))  # GPUs differ in their free memory.
+        if any(other != (self.step, self.record) for other in job.gather((self.step, self.record))):
+            raise UserError(
+                "the processes differ in their text, code or checkpoint; give every machine the "
+                "same files, and the run's folder on shared storage"
+            )
+        with job.together():
+            stored = checkpoint.read_metadata(self.folder / LAST / WEIGHTS) if self.step else {}
+            if self.step:
+                with parsing(path := self.folder / LAST / f"resume/{self.step}.safetensors"):
+                    if not unpack_state(optimizer, model, *checkpoint.read_tensors(path)):
+                        raise UserError(f"{path} is of another optimizer; use --init-from")
+            if scaler and stored.get("scaler"):
+                scaler.load_state_dict(stored["scaler"])
+            if self.writes:
+                self._write_beginning()
+        self.logged, self.since = self.step, time.perf_counter()
+        self.started = self.since - stored.get("elapsed", 0.0)
+
+    def _make_record(self) -> dict[str, Any]:
+        """run.json: what the settings led to, for resuming, scoring and comparing the run."""
+        corpus, source = self.corpus, code.source_of(type(self.model))
+        now = code.training_digest(code.training_sources() | {"model.py": source})
+        versions = self.earlier.get("training_code", code.UNRECORDED) if self.step else now
+        if not versions.endswith((now, code.UNRECORDED)):
+            note(f"warning: the code that trains has changed since step {self.step:,}")
+        weights = self.start.digest() if self.start and not self.step else None
+        return {
+            "parameters": sum(p.numel() for p in self.model.parameters()),
+            "ffn_width": self.config.width,
+            "vocab_size": self.config.vocab_size,
+            "tokenizer": corpus.tokenizer.digest,
+            "train_tokens": corpus.train.count,
+            "epoch_tokens": corpus.train.epoch(self.settings.context),
+            "texts": corpus.texts,
+            "reader": 1
+            if self.earlier and self.earlier.get("reader", 1) == 1
+            else 2 + corpus.chats,
+            "saved": bool(self.step),
+            "settings": self.settings.fixed(),
+            "added_settings": {name: getattr(self.config, name) for name in ADDED},
+            "training_code": versions if versions.endswith(now) else f"{versions} then {now}",
+            "init_weights": weights or self.earlier.get("init_weights"),
+        }
+
+    def _write_beginning(self) -> None:
+        # What a killed run logged beyond its checkpoint goes, so that no step stands twice.
+        lines = [json.dumps(x) + "\n" for x in read_log(self.folder) if x["step"] <= self.step]
+        commit, diff = code.commit_and_diff()
+        self.note_down(commit=commit, **machine.describe(self.settings.device, self.job.size))
+        write_whole(self.folder / CONFIG, self.settings.to_toml())
+        write_whole(self.folder / LOG, "".join(lines))
+        code.keep(self.folder / "model.py", code.source_of(type(self.model)))
+        if diff:
+            code.keep(self.folder / "code.diff", diff)
+
+    def note_down(self, **facts: Any) -> None:
+        self.record |= facts
+        if self.writes:
+            checked = self.record | {"crc32": zlib.crc32(json.dumps(self.record).encode())}
+            write_whole(self.folder / RECORD, json.dumps(checked, indent=2) + "\n")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the time in this block out of the training speed."""
+        self.pause_began = time.perf_counter()
+        yield
+        self.since += time.perf_counter() - self.pause_began
+
+    def log(self, **figures: float | Tensor) -> Line:
+        """Add a line to metrics.jsonl. It is called during a pause."""
+        line: Line = {"step": self.step}
+        for name, value in figures.items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise UserError(f"the model's figure {name} has several numbers; give their mean")
+            line[name] = float(value) if math.isfinite(value) else None  # JSON has no infinity.
+        tokens, elapsed = (
+            self.settings.batch_size * self.settings.context,
+            time.perf_counter() - self.started,
+        )
+        speed = (self.step - self.logged) * tokens / (self.pause_began - self.since)
+        line |= {"tokens_per_s": round(speed, 1), "elapsed_s": round(elapsed, 3)}
+        if peak := machine.peak_flops(self.settings.device):
+            speeds = {"mfu": speed, "mfu_by_clock": self.step * tokens / elapsed}
+            share = self.flops_per_token / (peak * self.job.size)
+            line |= {name: round(value * share, 4) for name, value in speeds.items()}
+        self.logged, self.since = self.step, self.pause_began
+        with (self.folder / LOG).open("ab") as file:
+            file.write(json.dumps(line).encode() + b"\n")
+        return line
+
+    def save(self, name: str, metadata: dict[str, Any], state: Any = None) -> None:
+        with self.job.together():
+            if self.writes:
+                metadata = {"step": self.step} | metadata
+                checkpoint.save(
+                    self.folder / name, self.model, self.corpus.tokenizer, metadata, state
+                )
+
+    def save_if_best(self, scores: dict[str, float]) -> None:
+        if scores["val_loss"] < self.best.get("val_loss", math.inf):
+            self.save(BEST, scores)
+            self.best = {"step": self.step, **scores}
+
+    def save_last(self) -> None:
+        scaler, elapsed = self.job.accelerator.scaler, time.perf_counter() - self.started
+        metadata = {"elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
+        self.save(LAST, metadata, pack_state(self.optimizer, self.model))
+        self.saved = self.step
+        if not self.record["saved"]:
+            self.note_down(saved=True)
+
+    def check_finite(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            self.job.ask_first(lambda: self.note_down(diverged=self.step))
+            kept = f"; {short(self.folder / LAST)} still holds step {self.saved}" * bool(self.saved)
+            raise Diverged(
+                f"the loss is not finite at step {self.step}{kept}. Train again with a lower --lr "
+                f"than {self.settings.lr:g} or a longer --warmup"
+                + " or --precision fp32"
+                * (self.settings.precision == "fp16")
+            )
+
+    def should_stop(self) -> bool:
+        return self.job.sum(self.signal) > 0
+
+    @contextmanager
+    def interruptible(self, quietly: bool) -> Iterator[None]:
+        """Signals wait for `should_stop`, and whatever ends this block early says how to go on."""
+
+        def remember(number: int, frame: object) -> None:
+            self.signal = number
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A second one leaves at once.
+
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        # A terminal that closes sends SIGHUP, unless nohup has it ignored. Windows has none.
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            numbers.append(signal.SIGHUP)
+        in_main = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.signal(number, remember) for number in numbers if in_main}
+        resume = command_line("train", "--resume", short(self.folder))
+        try:
+            yield
+            if not self.should_stop():
+                return
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            kept = f"Step {self.saved:,} is intact" if self.saved else "Nothing is saved yet"
+            raise UserError(f"{error}. {kept}; free some disk space, then: {resume}") from error
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                rows, smaller = self.micro_batch_size, "lower --dim, --layers or --context"
+                advice = f"add a smaller one to: {resume}" if rows > 1 else smaller
+                raise UserError(
+                    f"out of memory with --micro-batch-size {rows}; {advice}"
+                ) from error
+            if not self.signal:  # If there was one, Ctrl-C has also reached torch's compiler.
+                raise
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        if not quietly:
+            launcher = " (under the same launcher)" * (self.job.size > 1)
+            note(f"stopped at step {self.saved:,}; continue{launcher} with: {resume}")
+        raise KeyboardInterrupt
 
 
 def saved_step(run: Path) -> int:
-    path = run / LAST / WEIGHTS
-    step = read_metadata(path).get("step") if (run / LAST).exists() else 0
-    if not isinstance(step, int):
-        raise UserError(f"{path} is damaged: it does not say its step")
-    return step
+    with parsing(path := run / LAST / WEIGHTS):
+        return int(checkpoint.read_metadata(path)["step"]) if path.parent.exists() else 0
 
 
-def _open_start(settings: Settings, source: str | Path | None, processes: int) -> Checkpoint | None:
-    """The checkpoint to start from, after the checks that need no text."""
-    start = Checkpoint.open(source) if source else None
-    if start:
-        check_shape(settings, start.config, source)
-    if not settings.prepare_only:
-        hardware.check_training_fits(settings, settings.model_config(), processes)
-    return start
+def read_record(run: Path) -> dict[str, Any]:
+    record = read_json(run / RECORD)
+    with parsing(run / RECORD):
+        if record.pop("crc32", None) not in (None, zlib.crc32(json.dumps(record).encode())):
+            raise ValueError("its checksum is wrong")
+        _ = record["parameters"], record["texts"]["training"], record["texts"]["held-out"]
+    return record
 
 
-def _check_enough_text(corpus: Corpus, context: int) -> None:
-    if corpus.train.count <= context:
-        raise UserError(
-            f"the training text has {count(corpus.train.count, 'token')}, too few for "
-            f"--context {context}; give more text or a shorter context"
-        )
-    if corpus.val.scored < 1:
-        raise UserError("no text is left to hold out; give more text, or --val-data")
+def read_log(run: Path) -> list[Line]:
+    *whole, _cut_off = ((run / LOG).read_bytes() if (run / LOG).exists() else b"").split(b"\n")
+    with parsing(run / LOG):
+        lines = [json.loads(text) for text in whole if text.strip()]
+        steps = [-1, *(line["step"] + 0 for line in lines)]
+        numbers = all(isinstance(v, int | float | None) for line in lines for v in line.values())
+        if not numbers or steps != sorted(set(steps)):
+            raise ValueError("its lines are not the figures of rising steps")
+    return lines
 
 
-def prepare_start(
-    settings: Settings, source: str | Path | None, processes: int, old_reader: bool = False
-) -> tuple[Checkpoint | None, Corpus, ModelConfig]:
-    """Check that a run could start, and prepare its text, without making a folder."""
-    start = _open_start(settings, source, processes)
-    tokenizer = start.tokenizer if start else pretrained_tokenizer(settings)
-    corpus = prepare(settings, tokenizer, old_reader=old_reader, portable=settings.prepare_only)
-    _check_enough_text(corpus, settings.context)
-    vocab_size = start.config.vocab_size if start else corpus.tokenizer.size
-    return start, corpus, replace(settings.model_config(), vocab_size=vocab_size)
+def read_run_settings(run: Path) -> Settings:
+    if not (path := run / CONFIG).is_file():
+        raise UserError(f"{run} is not a run: it has no config.toml")
+    values, before = read_toml(path), read_record(run).get("settings", {})
+    if unknown := values.keys() - TYPES.keys() - before.keys():
+        note(f"{path} is damaged or from other code; these are left out: {listed(unknown)}")
+    known = {name: value for name, value in values.items() if name in TYPES}
+    settings = replace(Settings(**convert_types(known, path)), out=str(run))
+    now = settings.fixed()
+    if edits := [f"{flag(n)} {v}, not {now[n]}" for n, v in before.items() if now.get(n, v) != v]:
+        raise UserError(f"{path} was edited or damaged: the run has {'; '.join(edits)}")
+    try:  # A comparison can still read a run whose FFN model.py no longer has.
+        replace(settings, ffn=settings.ffn if settings.ffn in FFNS else next(iter(FFNS))).check()
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    return settings
 
 
-class Run(OldRun):
-    """Every process has one, and the first of them writes."""
+def new_folder(stem: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{number}")).mkdir()
+            break
+    return folder
 
-    def __init__(self, settings: Settings, resume: bool, job: Job, stack: ExitStack):
-        """Claim the folder until `stack` closes."""
-        self.job, self.writes = job, job.rank == 0
-        self.folder = job.ask_first(lambda: claim(settings, resume, stack))
-        self.last, self.best = self.folder / LAST, self.folder / BEST
-        self.stack, self._saver = stack, Saver()
-        stack.callback(self._saver.thread.shutdown)
-        with job.together():
-            self.load(settings, resume)
-        self.best_scores: dict[str, Any] = job.ask_first(self._read_best) if resume else {}
 
-    def load(self, settings: Settings, resume: bool) -> None:
-        """Find the step and the checkpoint that training starts from."""
-        self.settings, self.step = settings, saved_step(self.folder) if resume else 0
-        if self.step > settings.steps:
-            raise UserError(f"{self.folder} is at step {self.step}, past --steps {settings.steps}")
-        self.metadata = read_metadata(self.last / WEIGHTS) if self.step else {}
-        self._earlier = read_record(self.folder) if resume else {}
-        self.old_reader = resume and has_old_reader(self._earlier)
-        if resume and not self.step:
-            self._check_never_saved(settings)
-        source = self.last if self.step else settings.init_from
-        self.start = _open_start(settings, source, self.job.size)
-
-    def _check_never_saved(self, settings: Settings) -> None:
-        logged = max((line["step"] for line in read_log(self.folder)), default=0)
-        if self._earlier.get("saved", logged > settings.save_every or logged >= settings.steps):
-            again = command_line("train", "--config", short(self.folder / CONFIG))
-            raise UserError(
-                f"{self.last} is gone, so the run cannot go on; repeat it with: {again}"
-            )
-
-    def _read_best(self) -> dict[str, Any]:
-        """The step and scores of best/. A damaged one is set aside, so that it blocks nothing."""
-        try:
-            if self.best.exists():
-                Checkpoint.open(self.best)
-                metadata = read_both(self.best / WEIGHTS)[1]
-                return {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
-        except (UserError, OSError, KeyError) as error:
-            aside = self.best.with_name(f"{BEST}-damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            note(f"{error}; it is now {self.best.rename(aside).name}/, and {BEST}/ starts afresh")
-        return {}
-
-    def restore(self, model_class: type[Llama] = Llama) -> Llama | None:
-        """The model of the checkpoint that the run starts from, if there is one."""
-        if not self.start:
-            return None
-        settings = self.settings
-        changes = {name: getattr(settings, name) for name in ("dropout", *ADDED)}
-        # A published model keeps its longer context.
-        changes["context"] = max(settings.context, self.start.config.context)
-        # Fine-tuning is how a model gets used to an edit. A resume must be the same model.
-        return self.start.load(
-            "cpu", model_class, allow_edits=not self.step, seed=settings.seed, **changes
-        ).train()
-
-    def check_text(self, corpus: Corpus) -> None:
-        _check_enough_text(corpus, self.settings.context)
-        if self._earlier:
-            # Conversations from another source are other text, not an old run's text read anew.
-            renamed = self.settings.data != read_run_settings(self.folder).data
-            was_plain = self.start and not template_of(self.start.tokenizer)
-            record = self._earlier | ({"reader": 3} if renamed and was_plain else {})
-            check_same_text(record, corpus, self.settings)
-
-    def begin(
-        self, optimizer: Optimizer, model: Llama | None = None, corpus: Corpus | None = None
-    ) -> None:
-        """Take what checkpoints are made of, restore the optimizer's state, and record the run."""
-        job, settings = self.job, self.settings
-        self.optimizer, self.model = optimizer, model or self.model
-        self.corpus = corpus or self.corpus
-        self.config = replace(settings.model_config(), vocab_size=self.model.config.vocab_size)
-        prompts.choose_start(
-            self.corpus, settings.tokens, self.start.tokenizer if self.start else None
-        )
-        with job.together():
-            self.settings = replace(
-                settings,
-                compile=hardware.choose_compile(settings, as_scored(self.config, settings)),
-            )
-            self.record = make_record(self.config, self.corpus) | {
-                "parameters": sum(p.numel() for p in self.model.parameters()),
-                "reader": 1 if self.old_reader else 3 if self.corpus.chats else 2,
-                "saved": bool(self.step),
-                "settings": fixed_settings(settings),
-                "code": self._code_versions(),
-                "training_code": self._training_code_versions(),
-                "init_weights": self._earlier.get("init_weights")
-                if self.step
-                else weights_digest(settings.init_from),
-            }
-            rows = hardware.micro_batch(settings, self.config, job.size)
-        self.micro_batch = min(job.gather(rows))  # GPUs differ in their free memory.
-        if any(other != (self.step, self.record) for other in job.gather((self.step, self.record))):
-            raise UserError(
-                "the processes differ in their text, model.py or checkpoint; give every machine "
-                "the same files, and the run's folder on shared storage"
-            )
-        with job.together():
-            if self.step:
-                optimizer.load_named_state(read_tensors(state_file(self.last, self.step)).items())
-                if job.accelerator.scaler and self.metadata.get("scaler"):
-                    job.accelerator.scaler.load_state_dict(self.metadata["scaler"])
-            if self.writes:
-                self.record |= hardware.describe(settings.device, job.size) | {
-                    "commit": code.commit()
-                }
-                write_record(self.folder, self.record)
-                write_whole(self.folder / CONFIG, self.settings.to_toml())
-                code.keep_copy(self.folder, type(self.model))
-                trackers.start(job.accelerator, self.settings, self.folder, self.stack)
-
-    def _code_versions(self) -> str:
-        """The versions of model.py that the run has trained under, as "stock then 1a2b3c"."""
-        now = code.version_of(type(self.model))
-        before = self._earlier.get("code", code.STOCK) if self._earlier else now
-        if before.endswith(now):
-            return before
-        # The new code gives the same logits, or the checkpoint would not have loaded.
-        if self.best_scores and not self.step:
-            raise UserError(f"model.py has changed since {self.folder} began; start a new run")
-        note(f"model.py has changed since step {self.step:,}; the run keeps both versions")
-        return f"{before} then {now}" if self.step else now
-
-    def _training_code_versions(self) -> str:
-        """The same for all the code that decides the run's numbers."""
-        now = code.training_digest()
-        before = self._earlier.get("training_code", code.UNRECORDED) if self.step else now
-        if before.endswith(now):
-            return before
-        if before != code.UNRECORDED:
-            note(f"warning: the code that trains has changed since step {self.step:,}")
-        return f"{before} then {now}"
-
-    def replan(self, settings: Settings) -> None:
-        """Store a new length. If the disk is full, the next save of last/ tries again."""
-        self.settings = settings
-        if self.writes:
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other trainers out of a folder, and remove it again if nothing was written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # The lock file is empty. Where there is no flock, it holds its owner's process id and host.
+    owner = (path := folder / LOCK).exists() and path.stat().st_size and path.read_bytes()
+    if owner and not re.match(rb"\d+\r?\n", owner):
+        refuse_to_replace(folder, LOCK)
+    try:
+        (lock := FileLock(path)).acquire(timeout=0)
+    except Timeout:
+        stale = f"; if it was killed on another machine, delete {path}" * bool(owner)
+        raise UserError(f"another process is training in {folder}{stale}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if all(other.name == LOCK for other in folder.iterdir()):
+            path.unlink(missing_ok=True)
             with suppress(OSError):
-                write_whole(self.folder / CONFIG, settings.to_toml())
-
-    def mark_diverged(self, step: int) -> None:
-        self.finish_saving()
-        self.job.ask_first(lambda: write_record(self.folder, self.record | {"diverged": step}))
-
-    def save_if_best(self, step: int, scores: dict[str, float], wait: bool = True) -> None:
-        metadata = {"step": step, **scores}
-        self._saver.wait(BEST)  # Only a save that has succeeded sets the score to beat.
-        better = scores["val_loss"] < self.best_scores.get("val_loss", math.inf)
-        with self.job.together():
-            if better:
-                self._save(
-                    self.best, metadata, wait, then=lambda: self.best_scores.update(metadata)
-                )
-
-    def keep(self, step: int) -> None:
-        self._save(self.folder / f"step-{step}", {"step": step}, wait=False)
-
-    def save_last(self, step: int, optimizer: Optimizer, elapsed: float, wait: bool = True) -> None:
-        def saved() -> None:
-            self.step = step
-            if self.writes and not self.record["saved"]:
-                self.record["saved"] = True
-                write_record(self.folder, self.record)
-
-        if self.settings.seconds_allowed:
-            self.replan(self.settings)
-        scaler = self.job.accelerator.scaler
-        metadata = {"step": step, "elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
-        with self.job.together():
-            self._save(self.last, metadata, wait, optimizer.named_state(), saved)
-
-    def finish_saving(self) -> None:
-        with self.job.together():
-            self._saver.wait()
-
-    def _save(
-        self,
-        folder: Path,
-        metadata: dict[str, Any],
-        wait: bool,
-        state: dict[str, Tensor] | None = None,
-        then: Callable[[], None] = lambda: None,
-    ) -> None:
-        if self.writes:
-            self._saver.save(folder, self.model, self.corpus.tokenizer, metadata, state, then, wait)
-        else:
-            then()
+                folder.rmdir()
 
 
-__getattr__ = old_names(__name__)
+def refuse_to_replace(folder: Path, *names: str) -> None:
+    for name in names:
+        if (folder / name).exists() or (folder / name).is_symlink():
+            raise UserError(
+                f"{folder} already holds {name}, which would be lost; choose another --out"
+            )
+
+
+def claim(settings: Settings, resume: bool, stack: ExitStack) -> Path:
+    folder = Path(settings.out).expanduser() if settings.out else new_folder(settings.ffn)
+    stack.enter_context(locked(folder))
+    if resume:
+        return folder
+    if (folder / CONFIG).exists() and (folder / RECORD).exists():
+        again = command_line("train", "--resume", short(folder))
+        raise UserError(f"{folder} already holds a run; choose another --out, or continue: {again}")
+    refuse_to_replace(folder, *RUN_FILES, SAMPLES, *(path.name for path in folder.glob("step-*")))
+    try:
+        read_record(folder)  # It is ours, from a start that failed before it wrote anything else.
+    except (UserError, OSError):
+        refuse_to_replace(folder, RECORD)
+    return folder

@@ -1,1 +1,0 @@
-"""The typed settings, their flags, and the presets as TOML."""

@@ -1,0 +1,243 @@
+"""What a model computes, found by running it: is it causal, does its cache agree, is it a Llama?
+
+Every model is asked in the same way, whether or not it was edited.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import model as model_py
+from data.messages import UserError, is_out_of_memory, note_once
+from model import FFNS, KVCache, Llama
+
+MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
+NARROW: dict[str, Any] = {"vocab_size": 64, "dim": 16, "heads": 2, "kv_heads": 1, "ffn_dim": 32}
+# What transformers means by each hidden_act.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{
+        n: getattr(F, n)
+        for n in ("silu", "gelu", "relu", "mish", "relu6", "leaky_relu", "sigmoid", "tanh")
+    },
+    **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], partial(F.gelu, approximate="tanh")),
+    "linear": lambda z: z,
+    "relu2": lambda z: F.relu(z) ** 2,
+}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def some_tokens(model: Llama, length: int = MAX_POSITIONS, rows: int = 1) -> Tensor:
+    """The same ids on every machine. In the middle are the lowest, which mark documents."""
+    length = min(length, model.config.context)
+    ids = np.random.RandomState(0).randint(model.config.vocab_size, size=(rows, length), dtype="i8")
+    marks = ids[:, length // 2 :][:, : min(3, model.config.vocab_size)]
+    marks[:] = range(marks.shape[1])
+    return torch.from_numpy(ids).to(device_of(model))
+
+
+def close(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether each row is the same, but for the rounding of fp32."""
+    return ours.shape == theirs.shape and not _differs(ours, theirs).any()
+
+
+def _differs(ours: Tensor, theirs: Tensor) -> Tensor:
+    return ~((ours - theirs).norm(dim=-1) <= 2e-4 * theirs.norm(dim=-1))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Random numbers follow from `seed` in this block, and go on as before after it."""
+    gpus = [device] if device and device.type != "cpu" else []
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
+        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed % 2**64)
+        yield
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """In eval mode and full fp32, leaving no trace in the model or in torch's random numbers."""
+    device, modes = device_of(model), {module: module.training for module in model.modules()}
+    # On a GPU, matmuls and cuDNN each have a switch for TF32, whose error is about 1e-3.
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    precisions = {switch: switch.fp32_precision for switch in switches}
+    # For mixed precision, accelerate replaces `forward` with one that turns autocast on.
+    mixed = {"forward": vars(model).pop("forward")} if "_original_forward" in vars(model) else {}
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        model.eval()
+        with torch.no_grad(), seeded(0, device), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in precisions.items():
+            switch.fp32_precision = precision
+        for module, mode in modes.items():
+            module.training = mode
+        vars(model).update(mixed)
+
+
+@contextmanager
+def random_weights(model: nn.Module, gain: float = 1.0) -> Iterator[None]:
+    """A new model's zeros and ones would hide parts of it, so these weights have neither."""
+    noise = torch.from_numpy(np.random.RandomState(0).randn(20_011)).float()  # a prime length
+    kept = {parameter: parameter.data for parameter in model.parameters()}
+    try:
+        for number, (parameter, data) in enumerate(kept.items()):
+            tiles = noise.roll(97 * number).to(data).repeat(data.numel() // len(noise) + 1)
+            x = tiles[: data.numel()].view(data.shape)
+            parameter.data = x.mul_(x.shape[-1] ** -0.5) if x.ndim > 1 else gain * (1.3 + 0.2 * x)
+        yield
+    finally:
+        for parameter, data in kept.items():
+            parameter.data = data
+
+
+def narrow(model: Llama) -> Llama:
+    """A narrow model of the same code, for which a long text is cheap, or else the model itself."""
+    with suppress(Exception), seeded(0), torch.inference_mode(False):  # It may fit one size only.
+        small = type(model)(replace(model.config, **NARROW), None)
+        with probing(small):
+            small(some_tokens(small, 8))
+        return small
+    return model
+
+
+class _WithoutDropout(torch.overrides.TorchFunctionMode):
+    """Dropout leaks nothing. But inside an expert, its mask depends on where later tokens go."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_dropout = func in (F.dropout, F.dropout1d, F.dropout2d, F.alpha_dropout)
+        return args[0] if is_dropout else func(*args, **kwargs or {})
+
+
+def check_causal(model: Llama, context: int) -> None:
+    """Change a text from some position on. The logits before it must stay as they are."""
+
+    def logits(tokens: Tensor, training: bool) -> Tensor:
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        with probing(model), _WithoutDropout():
+            result = model.train(training)(tokens)[-1]
+            for name, buffer in model.named_buffers():  # Training may update running statistics.
+                buffer.copy_(buffers.get(name, buffer))
+        return result
+
+    tokens = some_tokens(model, min(context, MAX_POSITIONS), rows=2)
+    length = tokens.shape[1]
+    # Pooling over blocks leaks only inside a block, so some of these are off every round number.
+    cuts = sorted({1, 2, 3, length // 2, length // 2 | 1, length - 1} & set(range(1, length)))
+    with random_weights(model):
+        for training in False, True:
+            before = logits(tokens, training)
+            for cut in cuts:
+                changed = tokens.clone()
+                changed[-1, cut:] = (changed[-1, cut:] + 1) % model.config.vocab_size
+                leaks = _differs(logits(changed, training), before) & before.isfinite().all(-1)
+                if leaks[:cut].any():
+                    raise UserError(
+                        f"the model sees the future{' in training mode' * training}: the logits at "
+                        f"position {int(leaks[:cut].nonzero()[-1])} change with the tokens from "
+                        f"position {cut} on (counting from 0). Mend model.py, or train it anyway "
+                        "with --allow-future"
+                    )
+
+
+def check_attention(model: Llama, context: int) -> None:
+    """On a long text `attend` takes torch's kernel, which knows nothing of an edit to the rest."""
+    with probing(model), suppress(TypeError, AttributeError):  # `attend` may be another function.
+        shapes = ((1, heads, min(context, MAX_POSITIONS), 16) for heads in (2, 1, 1))
+        q, k, v = (2 * torch.randn(shape, device=device_of(model)) for shape in shapes)
+        if not close(model_py.attend(q, k, v)[:, :, -8:], model_py.attend(q[:, :, -8:], k, v)):
+            raise UserError(
+                "`attend` in model.py gives a whole text other results than its last positions "
+                "alone. If you have edited it, delete its two lines that call _flash_attention"
+            )
+
+
+def suits_cache(model: Llama, length: int) -> bool:
+    """Whether a text's last tokens get the same logits through a KVCache as without one."""
+
+    def agrees(model: Llama, length: int) -> bool:
+        with probing(model), warnings.catch_warnings(action="ignore"), suppress(Exception):
+            tokens = some_tokens(model, min(length, MAX_POSITIONS))
+            first = max(1, tokens.shape[1] - 2)
+            cache = KVCache(model.config, 1, tokens.shape[1], tokens.device)
+            found = [model(tokens[:, :first], cache=cache, last_only=True)[:, -1]]
+            found += [model(new, cache=cache)[:, -1] for new in tokens[0, first:].view(-1, 1, 1)]
+            return close(torch.stack(found, 1), model(tokens)[:, first - 1 :])
+        return False  # An edit took away something that caching relies on.
+
+    if agrees(model, 5):
+        with random_weights(small := narrow(model)):
+            if agrees(small, length):
+                return True
+    note_once("this model gives other logits with a KVCache, so sampling goes without one")
+    return False
+
+
+def is_llama(model: Llama) -> bool:
+    """Whether it computes what transformers and llama.cpp would make of its weights."""
+
+    def agrees(model: Llama, length: int, gain: float) -> bool:
+        with probing(model), random_weights(model, gain):
+            tokens = some_tokens(model, length)
+            return close(model(tokens), _published_logits(model, tokens))
+
+    small = narrow(model)
+    trials = (model, 6, 1), (small, 512, 1), (small, MAX_POSITIONS, 1), (small, 1, 100)
+    try:  # Gains of 100 reach a clamp.
+        return all(agrees(*trial) for trial in trials)
+    except Exception as error:  # It has other weights.
+        if is_out_of_memory(error):
+            raise
+        return False
+
+
+def _published_logits(model: Llama, tokens: Tensor) -> Tensor:
+    """The architecture as others read it from a checkpoint. It never trains or samples."""
+    config, weights = model.config, dict(model.named_weights())
+    activation, size = ACTIVATIONS[FFNS[config.ffn].hidden_act], config.dim // config.heads
+    angles = torch.arange(tokens.shape[1]).double()[:, None]
+    angles = angles / config.rope_theta ** (torch.arange(0, size, 2).double() / size)
+    cos, sin = (t.float().to(tokens.device) for t in (angles.cos(), angles.sin()))
+
+    def linear(name: str, x: Tensor, outputs: int) -> Tensor:
+        return x @ weights.pop(f"{name}.weight").view(outputs, x.shape[-1]).T
+
+    def norm(name: str, x: Tensor) -> Tensor:
+        return F.rms_norm(x, [config.dim], weights.pop(f"{name}.weight"), config.norm_eps)
+
+    def heads(name: str, x: Tensor, count: int) -> Tensor:
+        x = linear(name, x, count * size).unflatten(2, (count, size)).transpose(1, 2)
+        a, b = x.chunk(2, -1)
+        x = x if "v_proj" in name else torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        return x.repeat_interleave(config.heads // count, 1)
+
+    table = weights.pop("model.embed_tokens.weight")
+    x = table[tokens]
+    for layer in (f"model.layers.{i}" for i in range(config.layers)):
+        h, counts = norm(f"{layer}.input_layernorm", x), (config.heads, *[config.kv_heads] * 2)
+        q, k, v = map(heads, [f"{layer}.self_attn.{n}_proj" for n in "qkv"], [h] * 3, counts)
+        h = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + linear(f"{layer}.self_attn.o_proj", h, config.dim)
+        h = norm(f"{layer}.post_attention_layernorm", x)
+        up = linear(f"{layer}.mlp.up_proj", h, config.width)
+        gate = linear(f"{layer}.mlp.gate_proj", h, config.width) if config.gated else None
+        h = activation(up) if gate is None else activation(gate) * up
+        x = x + linear(f"{layer}.mlp.down_proj", h, config.dim)
+    x = norm("model.norm", x)
+    logits = x @ table.T if config.tie_embeddings else linear("lm_head", x, config.vocab_size)
+    if weights:
+        raise ValueError(f"a Llama has no {next(iter(weights))}")
+    return logits

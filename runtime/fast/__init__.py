@@ -1,1 +1,0 @@
-"""Fast paths to the numbers that model.py defines. `--no-fast` turns them all off."""

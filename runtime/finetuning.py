@@ -1,0 +1,65 @@
+"""--init-from: the settings that a model is fine-tuned with, and refreshing its embedding."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from configs.settings import ADDED, Settings, read_config
+from data.batches import Tokens
+from data.messages import UserError
+from data.tokenizer import OwnTokenizer
+from model import Llama
+from runtime.optimizer import default_lr
+from runtime.shortcuts import token_vectors
+from runtime.store.checkpoint import SHAPE, Checkpoint, read_metadata
+
+YOUNG = 2000  # steps; a model that has had no more has little to lose by large updates
+Values = dict[str, Any]
+
+
+def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[Values, Values]:
+    """The layer of settings that the model gives, and the one of --config's file above it."""
+    start = Checkpoint.open(source)
+    config, base = start.config, read_config("finetune")
+    context, young = min(base["context"], config.context), False
+    if on_default and isinstance(start.tokenizer, OwnTokenizer):  # It goes on much as it began.
+        young = read_metadata(start.weight_files()[0]).get("step", YOUNG + 1) <= YOUNG
+        base = read_config("default") | {"embed_init": 0.0, "fit_vocab": False}
+        base["refresh_embedding"] = young
+    base |= {name: getattr(config, name) for name in (*SHAPE, *ADDED, "vocab_size")}
+    base["context"] = context
+    if file.get("fit_vocab"):  # Its size is only a ceiling, and the model has settled that.
+        file = file | {"vocab_size": config.vocab_size}
+    settings = Settings(**base | file | flags)
+    if settings.tokenizer != "bpe":
+        raise UserError("--init-from keeps the model's tokenizer, so it takes no --tokenizer")
+    start.check_shape(settings)
+    if flags.get("embed_init"):
+        raise UserError("--init-from keeps the model's embedding, so it takes no --embed-init")
+    other_width = settings.ffn_multiplier != 1 or settings.multiple_of is not None
+    if settings.vocab_size != config.vocab_size or other_width:
+        raise UserError("--init-from keeps the model's vocabulary and FFN width")
+    if settings.size:
+        raise UserError("--init-from keeps the model's size, so it takes no --size")
+    if young:
+        base["lr"] = default_lr(replace(settings, init_from=None))
+    return base, file
+
+
+@torch.no_grad()
+def refresh_from_text(model: Llama, text: Tokens, tokens: int, seed: int) -> None:
+    """Give a briefly trained model --embed-init's head start on new text, for a run of `tokens`."""
+    if text.count < 2 * tokens:  # It would learn a smaller text by heart, and forget the old one.
+        return
+    for name, table in model.named_parameters():
+        if name not in ("embed_tokens.weight", "lm_head.weight"):
+            continue
+        old = table.cpu()
+        vectors = token_vectors(text, len(old), old.shape[1], seed)
+        # Their axes mean nothing, so turn them to lie closest to the embedding (Procrustes).
+        u, _, vh = torch.linalg.svd(vectors.T @ old)
+        new = vectors @ u @ vh * (old.norm() / vectors.norm())
+        occurs = torch.from_numpy(np.bincount(text.spread_sample(), minlength=len(old)) > 0)
+        table.copy_(old.lerp(new, 0.5 * occurs[:, None].to(old)))

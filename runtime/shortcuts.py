@@ -1,0 +1,137 @@
+"""Two shortcuts to a low loss, which both leave a plain Llama: --negatives and --embed-init."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+import model as model_py
+from configs.settings import Settings
+from data.batches import Tokens
+from data.messages import note
+from model import Llama, ModelConfig
+from runtime import checks, machine
+
+ROUND = 64  # Matmuls are quicker at round sizes, and their kernels are built once for each size.
+
+
+class SampledSoftmax:
+    """--negatives: estimate the training loss from a part of the vocabulary.
+
+    Scoring every token is most of a small model's work, and nearly all of those scores only add a
+    little to the softmax's denominator. A random sample of them estimates that sum well enough.
+    """
+
+    def __init__(self, settings: Settings, text: Tokens, model: Llama):
+        self.settings, self.device = settings, checks.device_of(model)
+        self.is_on = settings.negatives > 0 and _takes_candidates(checks.narrow(model))
+        if self.is_on:  # Common tokens hold most of the denominator, so they are drawn more often.
+            counts = np.bincount(text.spread_sample(), minlength=model.config.vocab_size)
+            self.weights = np.float_power(counts + 1, 0.75)
+        elif settings.negatives:
+            note("this model's loss does not follow `candidates`, so it takes the full softmax")
+
+    def candidates(self, step: int, targets: NDArray[np.int64]) -> dict[str, tuple]:
+        """The argument for the model's `forward`, or none if it is to score every token."""
+        if not self.is_on or not (drawn := self.draw(step, targets)):
+            return {}
+        ids, log_counts, places = (machine.to_device(array, self.device) for array in drawn)
+        for tensor in (ids, log_counts) if self.settings.compile == "on" else ():
+            torch._dynamo.mark_dynamic(tensor, 0)  # One compiled graph serves every length.
+        return {"candidates": model_py.Candidates(ids, log_counts, places)}
+
+    def draw(self, step: int, targets: NDArray[np.int64]) -> list[NDArray] | None:
+        """The fields of `Candidates`: a batch's targets and other tokens, unless that is all.
+
+        The others are drawn by their weights (priority sampling). One that is drawn with
+        probability p stands for 1 / p tokens, and adding -log p to its logit counts it so often.
+        """
+        weights, present = self.weights, np.unique(targets[targets >= 0])
+        size = ROUND * math.ceil((len(present) + self.settings.negatives) / ROUND)
+        if size >= len(weights):
+            return None
+        rng = np.random.default_rng([self.settings.seed, step])
+        priorities = weights / (1 - rng.random(len(weights)))
+        priorities[present] = np.inf
+        order = np.argpartition(-priorities, size)
+        ids, threshold = np.sort(order[:size]), priorities[order[size]]
+        p = np.where(np.isin(ids, present), 1, np.minimum(1, weights[ids] / threshold))
+        places = np.zeros(len(weights), np.int64)
+        places[ids] = range(size)
+        return [ids, -np.log(p).astype(np.float32), places]
+
+
+def _takes_candidates(model: Llama) -> bool:
+    """The whole vocabulary in another order must give the same loss as no candidates at all."""
+    with (
+        checks.probing(model),
+        checks.random_weights(model),
+        suppress(TypeError, AttributeError, IndexError, RuntimeError),
+    ):
+        inputs, targets = checks.some_tokens(model, 8, rows=2)[:, None]
+        ids = torch.arange(model.config.vocab_size, device=inputs.device).roll(1)
+        everything = model_py.Candidates(ids, torch.zeros_like(ids).float(), ids.argsort())
+        loss = model(inputs, targets, candidates=everything)
+        return checks.close(loss[None], model(inputs, targets)[None])
+    return False
+
+
+def as_scored(settings: Settings, vocab_size: int) -> ModelConfig:
+    """The model that costs what a step does, with a vocabulary of about that step's candidates."""
+    distinct = (settings.batch_size * settings.context) ** 0.87  # of so many tokens of prose
+    scored = ROUND * math.ceil((distinct + settings.negatives) / ROUND)
+    size = min(scored, vocab_size) if settings.negatives else vocab_size
+    return settings.model_config(vocab_size=size)
+
+
+def _whiten(x: Tensor) -> Tensor:
+    """The nearest matrix with orthonormal columns. Unlike an SVD, it has no signs to choose."""
+    values, axes = torch.linalg.eigh((x.T @ x).double())
+    return x @ (axes * (values + 1e-4 * values[-1] + 1e-30).rsqrt() @ axes.T).float()
+
+
+def token_vectors(text: Tokens, vocab_size: int, dim: int, seed: int) -> Tensor:
+    """Vectors of about length 1, which are alike for tokens that have like neighbours."""
+    from scipy import sparse
+
+    # For each token, count how often each other stands one or two places before or after it.
+    ids = text.spread_sample().astype(np.int32)
+    counts, blocks = np.bincount(ids, minlength=vocab_size) + 1.0, []
+    for gap in 1, 2:
+        ones, shape = np.ones_like(ids[gap:], np.float32), (vocab_size, vocab_size)
+        pairs = sparse.csr_array((ones, (ids[:-gap], ids[gap:])), shape).tocoo()  # adds repeats up
+        # They are damped, or the commonest tokens would decide everything.
+        pairs.data = (pairs.data / gap / (counts[pairs.row] * counts[pairs.col]) ** 0.5) ** 0.5
+        blocks += [pairs, pairs.T]
+    matrix = sparse.hstack(blocks, "csr", np.float32)
+    x = torch.randn(vocab_size, dim, generator=torch.Generator().manual_seed(seed % 2**64))
+    for _ in range(3):  # Each round turns x towards the matrix's largest singular vectors.
+        x = torch.from_numpy(matrix @ _whiten(torch.from_numpy(matrix.T @ x.numpy())).numpy())
+    x = F.normalize(x)
+    # One number says how common a token is, so that common ones are soon predicted first.
+    x[:, 0] = 1.5 * torch.from_numpy(counts).float().log() / dim**0.5
+    return x - x.mean(0)
+
+
+@torch.no_grad()
+def start_from_text(model: Llama, text: Tokens, length: float, seed: int) -> None:
+    """--embed-init: add `token_vectors` to the embedding that model.py has initialised.
+
+    A small model spends hundreds of steps on learning which tokens are alike, and this takes one
+    second.
+    """
+    weights, config = dict(model.named_parameters()), model.config
+    table, gain = weights.get("embed_tokens.weight"), weights.get("norm.weight")
+    if table is None or gain is None or table.shape != (config.vocab_size, *gain.shape):
+        note("model.py has an embedding or a last norm of its own, so --embed-init is left out")
+        return
+    vectors = length * token_vectors(text, config.vocab_size, len(gain), seed)
+    for name in "embed_tokens.weight", "lm_head.weight":
+        if name in weights and weights[name].shape == vectors.shape:
+            weights[name].add_(vectors)
+    # With gains of one sign, each token would begin by predicting itself, and be sure of it.
+    gain.mul_(min(1, 1.5 / length) * (-1) ** torch.arange(len(gain)))

@@ -1,1 +1,0 @@
-"""The parts around the training loop: its settings, optimizer, evaluation and summary."""
