@@ -13,6 +13,7 @@ import copy
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,6 +111,7 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(
             torch.empty(sum(outputs.values()), inputs).uniform_(-bound, bound)
         )
+        self.first_sum = self.weight.detach().sum()  # It tells whether other code sets it.
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x @ weight.T: every output, or only those whose numbers are in `rows`."""
@@ -294,7 +296,8 @@ class Llama(nn.Module):
         )
         self.register_buffer("rope", rope_table(config), persistent=False)  # so it is not saved
         if seed is not None:
-            self.initialize(seed)
+            with _keeping_what_constructors_set(self):  # as with nn.init
+                self.initialize(seed)
 
     @property
     def head(self) -> Linear:
@@ -391,6 +394,15 @@ def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor],
         return copy.deepcopy(activation)
     takes_config = "config" in inspect.signature(activation).parameters
     return activation(config) if takes_config else activation()
+
+
+@contextmanager
+def _keeping_what_constructors_set(model: nn.Module) -> Iterator[None]:
+    linears = (module for module in model.modules() if isinstance(module, Linear))
+    kept = {m: m.weight.detach().clone() for m in linears if m.weight.sum() != m.first_sum}
+    yield
+    for module, weight in kept.items():
+        module.weight.detach().copy_(weight)
 
 
 def _generator_for(name: str, seed: int) -> torch.Generator:

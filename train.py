@@ -41,6 +41,7 @@ def train(
         with job.together():  # If one process fails in this block, all of them stop.
             # 1. The text, as token ids. Unless a tokenizer is given, one is trained on it.
             corpus = run.prepare_text()
+            settings = run.settings  # Its steps and context now fit the text.
 
             # 2. The model: from the checkpoint to resume or fine-tune, or else a new one.
             if run.start:
@@ -65,11 +66,13 @@ def train(
         wrapped, optimizer = job.wrap(model, optimizer, partial(checks.is_llama, model))
         forward = torch.compile(wrapped) if run.settings.compile == "on" else wrapped
 
-        report = watch(run, on_step)
-        if settings.init_from and settings.refresh_embedding and not run.step:
-            from runtime.finetuning import refresh_from_text
+        if settings.init_from and not run.step:
+            run.save_if_best(evaluate(run))  # Fine-tuning has to beat the weights that it is given.
+            if settings.refresh_embedding:
+                from runtime.finetuning import refresh_from_text
 
-            refresh_from_text(model, corpus.train, settings.tokens, seed)
+                refresh_from_text(model, corpus.train, settings.tokens, seed)
+        report = watch(run, on_step)
 
         # 5. The loop. Ctrl-C waits for the end of a step, which is then saved.
         stopping = False
@@ -127,7 +130,7 @@ def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, on_ste
         if settings.keep_every and step % settings.keep_every == 0:
             run.save(f"step-{step}", {})
         if saving:
-            run.save_last()  # last/ is for resuming.
+            run.save_last(scores if evaluating else {})  # last/ is for resuming.
         on_step(step, line)
 
 
@@ -173,7 +176,7 @@ def watch(run: Run, on_step: OnStep | None) -> OnStep:
         return on_step or (lambda step, figures: note(str(figures)) if figures else None)
     from analysis import watching
 
-    return watching.watch(run, on_step, partial(evaluate, run))
+    return watching.watch(run, on_step)
 
 
 @command

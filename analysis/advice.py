@@ -1,4 +1,4 @@
-"""What would help a finished run most: more text, more steps or a larger model.
+"""What would help a finished run most: more text, more steps, a larger model or another rate.
 
 `python -m benchmarks.advice` checks the rule by doing all three.
 """
@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from analysis.logs import series
 from configs.settings import Settings
+from runtime.optimizer import default_lr
 from runtime.store.run import Line
 
 TEXT, STEPS, SIZE = "more text", "more steps", "a larger model"
-GAP = 0.25  # nats a token between held-out and training text, from which a model is memorising
+FASTER, SLOWER = "a higher learning rate", "a lower learning rate"
+GAP = 0.25  # nats a token between held-out and training text, from which text is what it lacks
 TOKENS_A_PARAMETER = 20  # outside the embedding; with more, the model is what holds a run back
 
 
@@ -38,5 +40,7 @@ def flags_for(advice: str, settings: Settings) -> list[str]:
     """Twice the steps, or about twice the parameters outside the embedding."""
     if advice == STEPS:
         return ["--steps", str(2 * settings.steps)]
+    if advice in (FASTER, SLOWER):
+        return ["--lr", f"{default_lr(settings) if advice == FASTER else (settings.lr or 0) / 4:g}"]
     unit = 2 * settings.heads
     return ["--dim", str(unit * math.ceil(1.4 * settings.dim / unit))]

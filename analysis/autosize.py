@@ -8,7 +8,6 @@ from typing import Any
 
 from analysis import sizing, timing
 from configs.settings import Settings
-from data.chat.packing import Packed
 from data.corpus import prepare
 from data.messages import note
 from data.preview import preview
@@ -21,7 +20,6 @@ SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
 CHOSEN |= {"negatives", "momentum", "embed_init", "eval_every", "save_every"}
 OVERHEAD = 5  # seconds for the imports before a run, and for its plot and last lines
-MAX_CHOSEN_CONTEXT = 4096
 GPU_TOKENS = 32_768  # A GPU needs about this many at a time to reach its speed.
 
 
@@ -70,7 +68,7 @@ class Planner:
 
     @property
     def most_tokens(self) -> float:
-        return sizing.MAX_EPOCHS * self.text_tokens
+        return (self.settings.max_epochs or sizing.MAX_EPOCHS) * self.text_tokens
 
     @property
     def seconds_left(self) -> float:
@@ -99,9 +97,7 @@ class Planner:
         self.settings = replace(settings, vocab_size=asked, fit_vocab=False)
         if "vocab_size" in self.fixed:
             self.fixed["vocab_size"] = asked
-        if isinstance(corpus.train, Packed):  # An answer needs its question in view.
-            needed = min(32 * math.ceil(corpus.train.context_needed() / 32), MAX_CHOSEN_CONTEXT)
-            self.set(context=max(settings.context, needed))
+        self.set(context=corpus.fit(settings).context)
         self.text_tokens = corpus.train.epoch(self.settings.context)
         self.held_out = max(1, corpus.val.count)
         self.vocab_size = None if self.tokenizer else corpus.tokenizer.size

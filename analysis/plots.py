@@ -2,7 +2,6 @@
 
 import textwrap
 import warnings
-from itertools import cycle
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -10,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from analysis.logs import series
-from analysis.yardsticks import NAMES
 from data.messages import printable
 from runtime.store.run import Line
 
@@ -52,10 +50,10 @@ def plot_run(
         best = min(scored, key=lambda line: line["val_loss"])
         label = f"best, at step {best['step']:,}: {best['val_bpb']:.2f} bits a byte"
         axes.plot(best["step"], best["val_loss"], "*", color=COLOURS[4], ms=13, label=label)
-        for (key, bits), style in zip((yardsticks or {}).items(), cycle([":", "--", "-."])):
+        if bits := (yardsticks or {}).get("bigram_bpb"):
             nats = bits * best["val_loss"] / best["val_bpb"]
-            axes.axhline(nats, color="0.4", lw=1, ls=style, label=f"{NAMES[key]}: {bits:.2f}")
+            axes.axhline(nats, color="0.4", lw=1, ls="--", label=f"token pairs: {bits:.2f}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
-    figure.legend(frameon=False, loc="lower center", ncols=3, fontsize=9)
+    figure.legend(frameon=False, loc="lower center", ncols=2, fontsize=9)
     save_figure(figure, path, 130)

@@ -1,4 +1,4 @@
-"""The lines with which a run ends: how good its loss is, whether it copies, and what to try."""
+"""The lines with which a run ends: its loss, whether it copies, and what to try."""
 
 import os
 import textwrap
@@ -7,12 +7,13 @@ from contextlib import suppress
 from analysis import advice
 from analysis.logs import series
 from analysis.summary import describe_end, outside_embedding
-from analysis.yardsticks import BLOCK, NAMES, SEARCHED_BLOCKS, longest_copy
+from analysis.yardsticks import BLOCK, SEARCHED_BLOCKS, longest_copy
 from configs.settings import Settings
 from data.chat.packing import Packed
 from data.files import CONFIG
 from data.messages import UserError, command_line, count, note, printable, short
 from runtime.generation import Sampling
+from runtime.optimizer import default_lr
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.run import Line, Run, locked, read_log
 from sample import continue_ids, stream
@@ -21,18 +22,18 @@ COPYING = 32  # tokens in a row, from which a shared passage is no common phrase
 
 
 def _describe_result(run: Run) -> str:
-    best, others = run.best["val_bpb"], run.record.get("yardsticks", {})
-    result = f"{best:.2f} bits a byte on held-out text, where lower is better."
-    if not others:
-        return result
-    scores = ", ".join(f"{NAMES[name]} {score:.2f}" for name, score in others.items())
-    if unbeaten := [NAMES[name] for name, score in others.items() if score <= best]:
-        return f"{result} That is weak: it does not beat {' or '.join(unbeaten)} ({scores})."
-    return f"{result} That is good: it beats all the simple methods ({scores})."
+    result = f"{run.best['val_bpb']:.2f} bits a byte on held-out text, where lower is better."
+    if pairs := run.record.get("yardsticks", {}).get("bigram_bpb"):
+        result += f" Counting which token follows which scores {pairs:.2f}."
+    if not run.best["step"]:
+        result += " Fine-tuning never beat the weights that it began with, so best/ holds those."
+    return result
 
 
-def _describe_copy(run: Run, tokens: int, passage: str) -> str:
+def _describe_copy(run: Run, tokens: int, passage: str, is_document: bool) -> str:
     part = "a part of " if run.corpus.train.count > SEARCHED_BLOCKS * BLOCK else ""
+    if is_document:
+        return "The sample copies a whole document of the training text."
     verdict = "The sample copies" if tokens >= COPYING else "The sample is its own"
     shown = " ".join(passage.split())
     return (
@@ -43,11 +44,15 @@ def _describe_copy(run: Run, tokens: int, passage: str) -> str:
 
 def _reason(chosen: str, signs: advice.Signs, settings: Settings) -> str:
     if chosen == advice.TEXT:
-        differs = ", or the held-out text is of another kind" if settings.val_data else ""
+        cause = ": it is starting to learn that by heart" * (signs.epochs > 1)
+        cause += ", unless the held-out text is of another kind" * bool(cause and settings.val_data)
         return (
             f"After {signs.epochs:.1f} epochs its loss is {signs.gap:.1f} nats lower on its "
-            f"training text than on held-out text: it is starting to learn that by heart{differs}."
+            f"training text than on held-out text{cause}. More text changes the held-out part, so "
+            "its figure will not compare with this one."
         )
+    if chosen in (advice.FASTER, advice.SLOWER):
+        return f"It trained at {settings.lr:g}, where the default is {default_lr(settings):g}."
     if settings.init_from:
         return "It shows no sign of running out of text."
     return (
@@ -72,6 +77,10 @@ def _advise(run: Run, lines: list[Line]) -> tuple[str, str]:
     chosen = advice.choose(signs)
     if settings.init_from and chosen == advice.SIZE:  # --init-from fixes the size.
         chosen = advice.STEPS
+    if chosen != advice.TEXT and not run.best.get("step", 1):
+        chosen = advice.SLOWER
+    elif chosen != advice.TEXT and (settings.lr or 0) < default_lr(settings) / 4:
+        chosen = advice.FASTER
     run.record["advice"] = chosen
     flags = (
         _flags_for_more_text(run) if chosen == advice.TEXT else advice.flags_for(chosen, settings)
@@ -83,11 +92,15 @@ def _advise(run: Run, lines: list[Line]) -> tuple[str, str]:
 def review(run: Run, sample: str) -> str:
     """It also adds its findings to run.json."""
     tokenizer, lines, command = run.corpus.tokenizer, read_log(run.folder), ""
-    copied = longest_copy(tokenizer.encode_passages([sample])[0], run.corpus.train)
+    ids = tokenizer.encode_passages([sample])[0]
+    copied, document = longest_copy(ids, run.corpus.train), [tokenizer.bos, *ids, tokenizer.eos]
+    is_document = (
+        0 < len(ids) == len(copied) and longest_copy(document, run.corpus.train) == document
+    )
     passage = tokenizer.decode(copied)
     run.record["longest_copy"] = {"tokens": len(copied), "text": passage}
     parts = {"result": _describe_result(run)} if run.best else {}
-    parts["copying"] = _describe_copy(run, len(copied), passage)
+    parts["copying"] = _describe_copy(run, len(copied), passage, is_document)
     if series(lines, "val_loss")[1]:  # The log may have been deleted.
         parts["next"], command = _advise(run, lines)
     with suppress(OSError, UserError), locked(run.folder):  # A full disk costs only the figures.

@@ -53,6 +53,7 @@ def describe_dry_run(settings: Settings) -> str:
     seen = _preview(settings)
     if settings.fit_vocab:
         settings = replace(settings, vocab_size=seen.vocab_size)
+    settings = settings.within(seen.tokens if seen.whole else math.inf)
     config = settings.model_config()
     tokens, flops = settings.tokens, as_scored(settings, config.vocab_size).flops_per_token
     fixed, each = machine.memory_needed(settings, config)
@@ -118,6 +119,7 @@ def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> li
     if (
         settings.tokens < outside_embedding(config, config.parameters) / 2
         and not settings.init_from
+        and epochs < 1
     ):
         found.append(
             "so few tokens leave a model of this size far from trained; "

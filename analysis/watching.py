@@ -26,23 +26,22 @@ SAMPLE_TOKENS = 32
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
 
 
-def watch(run: Run, on_step: OnStep | None, evaluate: Callable[[], Line]) -> OnStep:
+def watch(run: Run, on_step: OnStep | None) -> OnStep:
     """The function to call after each step. `on_step` takes the place of the display."""
-    watchers = [on_step or display(run, evaluate)]
+    watchers = [on_step or display(run)]
     with run.job.together():
         watchers += [Recorder(run)] if run.writes else []
     watchers += [Pacer(run)] if run.settings.minutes else []
     return lambda step, line: [watcher(step, line) for watcher in watchers]
 
 
-def display(run: Run, evaluate: Callable[[], Line]) -> OnStep:
+def display(run: Run) -> OnStep:
     """Say what the run chose, and return the function that moves its progress bar."""
     note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
     if run.writes:  # They come before training, so that loss.png can show them from the start.
         run.note_down(yardsticks=yardsticks(run.corpus))
-    before = evaluate() if run.settings.init_from and not run.step else {}
-    if before:
-        note(summary.describe_scores("before", before))
+    if run.best and not run.step:
+        note(summary.describe_scores("before", run.best))
     bar = run.stack.enter_context(
         progress("training", run.settings.steps, "step", initial=run.step)
     )
@@ -55,8 +54,6 @@ def display(run: Run, evaluate: Callable[[], Line]) -> OnStep:
         bar.update()
         if "val_loss" in line:
             note(summary.describe_scores(f"step {step}", line))
-            if before and step == run.settings.steps and line["val_loss"] > before["val_loss"]:
-                note("warning: it ended worse than it began; try a lower --lr or fewer --steps")
 
     return on_step
 

@@ -1,10 +1,9 @@
 """What simple methods score on a run's held-out text, and how much of its training text it copies.
 
-Like the model, the yardsticks learn from the training text alone, and nothing in them is tuned.
+Like the model, they learn from the training text alone, and pay for the tokens that end documents.
 """
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,16 +12,6 @@ from numpy.typing import NDArray
 from data.batches import Tokens
 from data.corpus import Corpus
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-NAMES = {
-    "unigram_bpb": "token frequencies",
-    "bigram_bpb": "token pairs",
-    "zstd_bpb": "zstd",
-}
 DISCOUNT = 0.75  # the usual one of Kneser-Ney smoothing
 BLOCK = 2**20  # tokens that are held at a time
 SEARCHED_BLOCKS = 32
@@ -56,21 +45,12 @@ def _counting_bits(corpus: Corpus) -> tuple[float, float]:
     return by_tokens, by_pairs
 
 
-def _compressed_bits(corpus: Corpus) -> int:
-    """At level 19, with about half a megabyte of the training text as its dictionary."""
-    seen = corpus.tokenizer.decode(corpus.train.spread_sample(128, 1024).tolist()).encode()
-    dictionary = zstd.ZstdDict(seen.ljust(8), is_raw=True).as_prefix
-    compressor = zstd.ZstdCompressor(19, zstd_dict=dictionary)
-    texts = (corpus.tokenizer.decode(ids.tolist()) for ids in _blocks(corpus.val, overlap=0))
-    return 8 * (sum(len(compressor.compress(t.encode())) for t in texts) + len(compressor.flush()))
-
-
 def yardsticks(corpus: Corpus) -> dict[str, float]:
     """In bits a byte. Conversations have none, since only their answers are scored."""
     if corpus.chats:
         return {}
-    bits = *_counting_bits(corpus), _compressed_bits(corpus)
-    return {name: float(n) / corpus.val.scored_bytes for name, n in zip(NAMES, bits, strict=True)}
+    bits = zip(("unigram_bpb", "bigram_bpb"), _counting_bits(corpus), strict=True)
+    return {name: float(number) / corpus.val.scored_bytes for name, number in bits}
 
 
 def longest_copy(ids: Sequence[int], text: Tokens) -> list[int]:

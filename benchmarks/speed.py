@@ -31,7 +31,7 @@ from configs.settings import Device, parse
 from data.messages import command, note
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.options import read_options
+from runtime.store.options import choose_settings, parse_given
 from runtime.store.run import read_run_settings
 from sample import stream
 from train import OnStep, train
@@ -42,7 +42,7 @@ REFERENCE = (
     "--batch-size 16"
 )
 # The preset's model on the default text, with the part of its batch that one GPU takes at a time.
-LARGE = "--config gpu-124m --data --batch-size 32"
+LARGE = "--config gpu-124m --batch-size 32"
 NEW_TOKENS, DECODINGS = 255, 7
 Row = dict[str, float]
 
@@ -83,7 +83,8 @@ def our_training(
     """A real run. Each stretch ends on a step that logs, and so waits for the device."""
     (stretches, steps), clock = timing_plan(device), turns or Turns()
     flags += f" --steps {(2 + stretches) * steps} --log-every {steps} --val-bytes 2000"
-    settings, _ = read_options([*flags.split(), "--device", device, "--out", str(run)])
+    given = parse_given([*flags.split(), "--device", device, "--out", str(run)])
+    settings, _ = choose_settings(given | {"data": ()})
 
     def after(step: int, figures: dict[str, float]) -> None:
         on_step(step, figures)

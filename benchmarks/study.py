@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from analysis.across import Test
+from analysis.comparing.report import markdown_table
+from analysis.comparing.statistics import ALPHA, Paired, verdict_of
 from analysis.plots import COLOURS, save_figure, tidy
-from analysis.report import markdown_table
-from analysis.statistics import ALPHA, verdict_of
 from benchmarks import study_cells
 from benchmarks.study_cells import CELLS, FFN_CELLS, IDEA_CELLS, MARGIN, Cell
 from configs.settings import parse
@@ -50,13 +49,12 @@ class Flags:
 class Gap:
     """Differences by seed, with an interval that holds together with those of its table."""
 
-    differences: Test
+    differences: Paired
     tests: int
 
     @property
     def interval(self) -> tuple[float, float]:
-        assert self.differences.paired
-        return self.differences.paired.bounds(ALPHA / self.tests)
+        return self.differences.interval(ALPHA / self.tests)
 
     @property
     def verdict(self) -> str:
@@ -71,7 +69,7 @@ def gap(entry: Entry, baseline: Entry, tests: int) -> Gap:
     ours, theirs = (dict(zip(e["seeds"], e["val_loss"], strict=True)) for e in (entry, baseline))
     if None in (*ours.values(), *theirs.values()):
         raise UserError(f"a run of {entry['name']} or of its baseline diverged")
-    return Gap(Test(ours) - Test(theirs), tests)
+    return Gap(Paired(ours) - Paired(theirs), tests)
 
 
 def left_by_tuning(entry: Entry) -> float:

@@ -12,12 +12,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from analysis.report import RESULTS
+from analysis.comparing.report import RESULTS
 from data.messages import ROOT, UserError
 
 MARGIN = 0.01  # nats a token, within which two variants count as equal
 
 RECIPE = "--seed 400 --vocab-size 1024 --precision fp32 --compile off --eval-every 1000"
+RECIPE += " --hold-out by-position"
 FFNS = "--ffn swiglu geglu gelu relu2"
 # Both sizes train on just over 20 tokens for each parameter outside the embedding.
 SMALL = "--dim 48 --layers 3 --heads 3 --kv-heads 1 --batch-size 32 --steps 750"
@@ -84,8 +85,9 @@ def train(cell: Cell, processes: int) -> str:
         subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
         if cell.patch:
             subprocess.run(["git", "apply", ROOT / cell.patch], cwd=clone, check=True)
-        torchrun = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"
-        if subprocess.call([sys.executable, *torchrun, Path(clone, "compare.py"), *flags]):
+        if subprocess.call(
+            [sys.executable, Path(clone, "compare.py"), *flags, f"--processes={processes}"]
+        ):
             raise UserError(f"the cell {cell.name} has not finished; the same command continues it")
     results = json.loads((out / RESULTS).read_text("utf-8"))
     results["setup"]["command"] = command(cell)  # It named the clone, which is gone.

@@ -23,12 +23,15 @@ import numpy as np
 import tomli_w
 import tyro
 
+from data.files import RECORD
 from data.messages import UserError, hide_secrets, listed
 from model import FFNS, ModelConfig, ffn_width
 
 T = TypeVar("T")
 PRESETS = Path(__file__).parent
 LIMITS = {"least": operator.ge, "above": operator.gt, "most": operator.le, "below": operator.lt}
+LISTS = "--data", "--val-data", "--log-with", "--lrs"  # flags whose repeats add up
+MAY_BE_EMPTY = "--prompt", "--system"
 Device = Literal["auto", "cuda", "mps", "cpu"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -89,6 +92,11 @@ class Settings(ModelConfig):
     """Read no more than this much of --data."""
     val_bytes: int = limited(200_000, least=1)
     """Hold out no more than this much, so that evaluation stays cheap."""
+    hold_out: Literal["by-content", "by-position"] = "by-content"
+    """by-content goes by a hash, and scores nothing that is trained on. by-position takes the last
+    tenth of a single text, as published figures do."""
+    fit_context: bool = False
+    """Raise --context until it holds the conversations. It is on unless you give a context."""
     fit_vocab: bool = False
     """Learn fewer than --vocab-size tokens from a text that is small enough to overfit them."""
     tokenizer: str = "bpe"
@@ -98,6 +106,8 @@ class Settings(ModelConfig):
     # The optimization
     steps: int = limited(500, least=1, most=10**12)
     """Optimizer steps."""
+    max_epochs: float | None = limited(None, above=0)
+    """Take fewer --steps if they read the text more often. It is 4 unless you give --steps."""
     minutes: float | None = limited(None, above=0, most=10**6)
     """Time this machine, and pick the steps and the size that end lowest in this long."""
     batch_size: int = limited(16, least=1, most=2**16)
@@ -179,6 +189,11 @@ class Settings(ModelConfig):
         suitable = 256 * max(2, round(24 * (text_bytes / 1e6) ** 0.75))
         return min(self.vocab_size, suitable) if self.fit_vocab else self.vocab_size
 
+    def within(self, epoch_tokens: float) -> "Settings":
+        """With no more steps than --max-epochs allows."""
+        most = (self.max_epochs or math.inf) * epoch_tokens / (self.batch_size * self.context)
+        return replace(self, steps=math.ceil(min(self.steps, most)), max_epochs=None)
+
     def share_done(self, step: int) -> float:
         """How far the run is after a step, from 0 to 1. `milestones` cut it into equal parts."""
         ends = [0, *(self.milestones or [self.steps])]
@@ -220,14 +235,14 @@ class Settings(ModelConfig):
         check_limits(self)
         for name, value in vars(self).items():
             for text in value if isinstance(value, tuple) else [value]:
+                if text == "" and name not in ADDED:
+                    raise UserError(f"{flag(name)} cannot be empty")
                 if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
                     raise UserError(f"{flag(name)} {text} is not UTF-8 text; rename it")
         if self.ffn not in FFNS:
             raise UserError(f"--ffn {self.ffn} is not one of {listed(FFNS)}")
         if any(a >= b for a, b in pairwise([0, *self.milestones, 2**64])):
             raise UserError("--milestones must be steps, in rising order")
-        if self.split_on == "":
-            raise UserError("--split-on cannot be empty")
         try:
             "".encode(self.encoding)
         except LookupError:
@@ -256,7 +271,7 @@ TYPES = {name: kind for name, kind in typing.get_type_hints(Settings).items() if
 ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by an edit of model.py
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "encoding", "max_bytes"}
-TEXT = TRAINING_TEXT | {"val_data", "val_bytes"}
+TEXT = TRAINING_TEXT | {"val_data", "val_bytes", "hold_out"}
 NEUTRAL = {"out", "log_every", "eval_every", "save_every", "keep_every", "log_with", "dry_run"}
 NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size"}  # These leave the result alone.
 # A resume may change these. The text's settings are checked through the text that they lead to.
@@ -290,12 +305,30 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
+def _gathered(argv: list[str]) -> list[str]:
+    """`--data a --data b` is `--data a b`. An empty value comes from an unset variable."""
+    groups: dict[object, list[str]] = {"": (words := [])}
+    for number, word in enumerate(argv):
+        name, is_joined, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        if name.replace("_", "-") in LISTS:
+            words = groups.setdefault(name.replace("_", "-"), [name])
+            words += [value] * bool(is_joined)
+        else:
+            words = groups.setdefault(number, []) if name else words
+            words.append(word)
+        if not value and (is_joined or not name) and not words[0].startswith(MAY_BE_EMPTY):
+            raise UserError(f"{words[0].rstrip('=') or 'an argument'} cannot be empty")
+    if groups.get("--data") == ["--data"]:
+        raise UserError("--data cannot be empty")
+    return [word for words in groups.values() for word in words]
+
+
 def parse_known(kind: type[T], argv: list[str], **options: Any) -> tuple[T, list[str]]:
     """A dataclass from a command's flags, and the arguments that are left over."""
     config = [tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff]
     if {"-h", "--help"} & set(argv):  # The help leaves out that None can be typed.
         config.append(tyro.conf.DisallowNone)
-    return tyro.cli(kind, args=argv, config=config, return_unknown_args=True, **options)
+    return tyro.cli(kind, args=_gathered(argv), config=config, return_unknown_args=True, **options)
 
 
 def parse(kind: type[T], argv: list[str], **options: Any) -> T:
@@ -323,6 +356,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    if "fast" in values or path.with_name(RECORD).exists():  # A stored run keeps its split.
+        values.setdefault("hold_out", "by-position")
     values.pop("fast", None)  # Stored configs have it. It never changed a result.
     return {key.replace("-", "_"): value for key, value in values.items()}
 

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -22,11 +22,19 @@ from data.messages import UserError, hide_secrets, note
 if TYPE_CHECKING:
     from configs.settings import Settings
 
-CACHE_VERSION = 2  # It is part of every key. Raise it when the same text should give other tokens.
+
+@cache
+def code_digest() -> str:
+    """Of the code that turns text into tokens. It is in every key, so an edit takes effect."""
+    files = sorted(
+        set(Path(__file__).parent.rglob("*.py")) - {Path(__file__).with_name("messages.py")}
+    )
+    return key([path.read_text("utf-8").replace("from nanoglu.", "from ") for path in files])
 
 
 def key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([CACHE_VERSION, parts]).encode()).hexdigest()[:32]
+    """Stored runs find their tokens by it, so it must stay as it is."""
+    return hashlib.sha256(json.dumps([2, parts]).encode()).hexdigest()[:32]
 
 
 def _stamp(path: Path) -> list[int]:
@@ -71,7 +79,7 @@ class CachedText:
         self.settings, self.reader, self.folder = settings, reader, cache_folder()
         self.read_and_split = read
         how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-        options = [*how, settings.split_on, reader.old]
+        options = [*how, settings.split_on, settings.hold_out, reader.old, code_digest()]
         # What --prepare-only made is also found by the sources' paths, absolute or relative.
         whole = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
         forms = whole, [[*map(_relative, names)] for names in whole]
@@ -108,8 +116,7 @@ class CachedText:
             lock.acquire()
         try:
             self.scratch.mkdir(exist_ok=True)
-            index = read_json(path) if is_intact(path) else {}
-            self.index = index if "messages" in index else {}  # An older one may have misread.
+            self.index = read_json(path) if is_intact(path) else {}
             with self.reader.downloading_to(self.folder / f"{self.key}.partial"):
                 yield self
         except OSError as error:

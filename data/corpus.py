@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from data import text
 from data.batches import Text, Tokens, token_type
-from data.cache import CachedText, is_intact, key
+from data.cache import CachedText, code_digest, is_intact, key
 from data.files import cache_folder
 from data.messages import UserError, count, few, hide_secrets, note, progress
 from data.tokenizer import OwnTokenizer, Tokenizer
@@ -28,12 +28,21 @@ class Corpus:
     train: Tokens
     val: Tokens
     chats: bool = False  # whether it has conversations
+    code: str = ""  # the digest of the code that made the token files
     notes: list[str] = field(default_factory=list)  # what was left out, skipped or capped
     shapes: str = "as the run stored it"  # the files, columns or shapes that were read
 
     @property
     def texts(self) -> dict[str, Any]:
         return {"training": asdict(self.train.text), "held-out": asdict(self.val.text)}
+
+    def fit(self, settings: "Settings") -> "Settings":
+        """Settle --fit-context and --max-epochs."""
+        if settings.fit_context and self.chats:  # An answer needs its question in view.
+            needed = 32 * math.ceil(self.train.context_needed() / 32)  # type: ignore[attr-defined]
+            settings = replace(settings, context=max(settings.context, min(needed, 4096)))
+        self.check_enough(settings.context)
+        return replace(settings.within(self.train.epoch(settings.context)), fit_context=False)
 
     def check_enough(self, context: int) -> None:
         if self.train.count <= context:
@@ -56,7 +65,10 @@ def prepare(
         if tokenizer is None:
             size = settings.tokens_to_learn(texts["train"].size)
             kind = "chars" if settings.tokenizer == "chars" else size
-            name, source = f"{key(texts['train'].digest, kind)}.model", cache.scratch / "train"
+            name, source = (
+                f"{key(texts['train'].digest, kind, code_digest())}.model",
+                cache.scratch / "train",
+            )
             path = cache.get(name, lambda to: to.write_bytes(train_tokenizer(source, kind).model))
             tokenizer = OwnTokenizer(path.read_bytes())
         notes, write = cache.notes + summary["notes"], tokenize
@@ -65,12 +77,12 @@ def prepare(
 
             tokenizer, write = template.for_conversations(tokenizer), packing.tokenize
         for part, content in texts.items():
-            name = _token_file(content, tokenizer, chats).name
+            name = _token_file(content, tokenizer, chats, code_digest()).name
             cache.get(name, partial(write, cache.scratch / part, tokenizer))
         cache.write_index(summary)
     notes += template.describe_ignored(tokenizer, summary["messages"]) if chats else []
-    train, val = (_open(content, tokenizer, chats) for content in texts.values())
-    return Corpus(tokenizer, train, val, chats, notes, summary["shapes"])
+    train, val = (_open(content, tokenizer, chats, code_digest()) for content in texts.values())
+    return Corpus(tokenizer, train, val, chats, code_digest(), notes, summary["shapes"])
 
 
 def prepare_again(
@@ -79,9 +91,16 @@ def prepare_again(
     """The corpus of the run whose run.json is `record`. While it is cached, no text is read."""
     reader = record.get("reader", 1)  # 1 is the first release's, and 3 is for conversations.
     texts, chats = [Text(**values) for values in record["texts"].values()], reader == 3
-    if tokenizer and not reread and all(is_intact(_token_file(t, tokenizer, chats)) for t in texts):
-        train, val = (_open(content, tokenizer, chats) for content in texts)
-        return Corpus(tokenizer, train, val, chats)
+    code = record.get("data_code", "")
+    if tokenizer and record.get("tokenizer") and not reread:  # Its checkpoint may have added BOS.
+        tokenizer.digest = record["tokenizer"]
+    if (
+        tokenizer
+        and not reread
+        and all(is_intact(_token_file(t, tokenizer, chats, code)) for t in texts)
+    ):
+        train, val = (_open(content, tokenizer, chats, code) for content in texts)
+        return Corpus(tokenizer, train, val, chats, code)
     corpus = prepare(settings, tokenizer, old_reader=reader == 1)
     if corpus.chats and reader == 2 and (not tokenizer or tokenizer.template):
         note("this run began under an earlier reading of conversations, so its scores may shift")
@@ -98,18 +117,19 @@ def prepare_again(
     return corpus
 
 
-def _token_file(content: Text, tokenizer: Tokenizer, chats: bool) -> Path:
+def _token_file(content: Text, tokenizer: Tokenizer, chats: bool, code: str) -> Path:
     vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
     vocabulary += [tokenizer.template, tokenizer.ends, "in segments"] * chats
-    return cache_folder() / f"{key(content.digest, vocabulary)}.tokens"
+    return cache_folder() / f"{key(content.digest, vocabulary, *filter(None, [code]))}.tokens"
 
 
-def _open(content: Text, tokenizer: Tokenizer, chats: bool) -> Tokens:
+def _open(content: Text, tokenizer: Tokenizer, chats: bool, code: str) -> Tokens:
+    path = _token_file(content, tokenizer, chats, code)
     if chats:
         from data.chat.packing import Packed
 
-        return Packed(_token_file(content, tokenizer, chats), content)
-    return Tokens(_token_file(content, tokenizer, chats), tokenizer.size, content)
+        return Packed(path, content)
+    return Tokens(path, tokenizer.size, content)
 
 
 def choose_reader(settings: "Settings", old: bool = False) -> text.Reader:
@@ -130,7 +150,7 @@ def find_sources(settings: "Settings", reader: text.Reader) -> tuple[list, list,
     held, notes = set(map(identity, val)), reader.take_notes()
     train = [source for source in named if not held or identity(source) not in held]
     if named and not train:
-        raise UserError("--val-data is all of --data; held-out text must be other text")
+        return named, [], [*notes, "--val-data is all of --data, so a part of that is held out"]
     if shared := len(named) - len(train):
         notes.append(f"not training on {count(shared, 'file')} that --val-data also names")
     return train or text.standard_library(), val, notes
@@ -140,34 +160,41 @@ def read_and_split(
     train: list, val: list, settings: "Settings", reader: text.Reader, folder: Path
 ) -> dict[str, Any]:
     """Write the texts `train` and `val` in a folder, and return a summary of them."""
-    given = text.gather(reader, val, settings.val_bytes, folder / "given") if val else None
+    kept, held, cap, notes = folder / "train", folder / "val", settings.val_bytes, []
+    given = text.gather(reader, val, cap, folder / "given") if val else None
     reader.shapes.clear()
     whole = text.gather(reader, train, settings.max_bytes, folder / "whole")
-    tenth = math.ceil(whole.size * text.HELD_OUT)
-    budget = 0 if given else min(tenth, settings.val_bytes)
-    kept, held = text.split(whole, budget, folder / "train", folder / "val")
+    by_content = settings.hold_out == "by-content"
     if given:
-        held, _ = text.split(given, 0, folder / "val", folder / "nothing")
-    if not kept.size:
+        text.split(given, [], held, kept)
+        text.split(whole, [], kept, folder / "nothing", mixing=by_content)
+        capped, unseen = given.capped, text.without_shared(held.read_bytes(), kept)
+    if given and by_content and len(unseen) < 0.05 * given.size:
+        given = None
+        notes.append("--val-data is a copy of text in --data, so a part of --data is held out")
+    if not given:
+        choose = text.by_content if by_content else text.by_position
+        spans, capped = choose(whole, cap) if cap else ([], False)
+        text.split(whole, spans, kept, held, mixing=by_content and cap > 0)
+        unseen = text.without_shared(held.read_bytes(), kept)
+    whole.path.unlink()
+    if not kept.stat().st_size:
         raise UserError("no text is left to train on; give more text")
-    shared, checked = text.shared_bytes(folder / "train", folder / "val")
-    is_copy = shared > max(checked / 2, 0.99 * checked - text.WINDOW)
-    if given and is_copy and not reader.old:
-        raise UserError("--val-data is a copy of text in --data; held-out text must be other text")
+    if shared := held.stat().st_size - len(unseen):
+        share = max(0.001, shared / held.stat().st_size)
+        left_out = by_content and unseen and held.write_bytes(unseen)
+        fate = "so that part is not scored" if left_out else "which flatters the held-out loss"
+        notes.append(f"{share:.1%} of the held-out text is also in the training text, {fate}")
     skipped = whole.skipped + (given.skipped if given else 0)
-    share = f"{shared / checked:.1%}" if shared > checked / 1000 else "under 0.1%"
     unread = f"; nothing was read of {few(whole.unread)}" * bool(whole.unread)
     remarks = {
         f"skipped {count(skipped, 'empty document')}": skipped,
         f"stopped reading at --max-bytes {settings.max_bytes}{unread}": whole.capped,
-        f"held-out text is capped at --val-bytes {settings.val_bytes}": (
-            given.capped if given else 0 < budget < tenth
-        ),
-        f"{share} of the held-out text also occurs in the training text": shared,
+        f"held-out text is capped at --val-bytes {cap}": capped,
     }
     return reader.summary() | {
-        "texts": {"train": asdict(kept), "val": asdict(held)},
-        "notes": [*reader.take_notes(), *whole.remarks, *filter(remarks.get, remarks)],
+        "texts": {path.name: asdict(text.describe(path)) for path in (kept, held)},
+        "notes": [*reader.take_notes(), *whole.remarks, *filter(remarks.get, remarks), *notes],
         "conversations": whole.conversations + (given.conversations if given else 0),
     }
 

@@ -21,15 +21,6 @@ from typing import Any
 from tqdm import tqdm
 
 ROOT = Path(__file__).resolve().parents[1]  # where train.py is
-# A URL's secrets are its password, and each parameter whose name has one of these words.
-_SECRET_WORD = (
-    r"(?:token|key|secret|jwt|sig(?:nature)?|(?<![a-z])sign|pass(?:word|wd|phrase)?"
-    r"|auth(?:orization|entication)?|cred(?:ential)?)(?:s|id|code)?(?-i:(?![a-z]))"
-)
-_SECRET = re.compile(
-    rf"([?&][\w.-]*{_SECRET_WORD}[\w.-]*=|(?<=://)[^/:@]*:(?=[^/]*@))(?!HIDDEN-)([^&#@]+)",
-    re.IGNORECASE,
-)
 
 
 class UserError(Exception):
@@ -77,10 +68,19 @@ def printable(text: str) -> str:
 
 
 def hide_secrets(name: str) -> str:
-    """A source's name as it is stored and shown. Digests keep different URLs apart."""
+    """A URL without its user information and query values. Digests keep different ones apart."""
+
+    def hidden(found: re.Match) -> str:
+        return (
+            found[0]
+            if found[2].startswith("HIDDEN-")
+            else f"{found[1]}HIDDEN-{digest(found[2])[:6]}"
+        )
+
     if "://" not in name:
         return name
-    return _SECRET.sub(lambda found: f"{found[1]}HIDDEN-{digest(found[2])[:6]}", name)
+    name = re.sub(r"(://)([^/?#]+)(?=@)", hidden, name)
+    return re.sub(r"([?&#](?:[\w.%-]+=(?=[^=]))?)([^&#]+)", hidden, name)
 
 
 def digest(text: str) -> str:

@@ -36,8 +36,9 @@ def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
         read = text.gather(reader, found, cap, head)
         with head.open("rb") as file:
             first = file.read(min(abs(list(read.lengths())[0]), SAMPLE))
-        held = 0 if settings.val_data else min(read.size * text.HELD_OUT, settings.val_bytes)
-        size = text.split(read, int(held), kept, Path(folder, "held"))[0].size
+        spans = [] if settings.val_data else text.by_content(read, settings.val_bytes)[0]
+        text.split(read, spans, kept, Path(folder, "held"))
+        size = text.describe(kept).size
         if not size:
             raise UserError("no text is left to train on; give more text")
         whole = not read.capped or cap == settings.max_bytes

@@ -8,12 +8,14 @@ import torch
 
 from configs.settings import ADDED, Settings, read_config
 from data.batches import Tokens
+from data.files import RECORD, absolute
 from data.messages import UserError
 from data.tokenizer import OwnTokenizer
 from model import Llama
 from runtime.optimizer import default_lr
 from runtime.shortcuts import token_vectors
 from runtime.store.checkpoint import SHAPE, Checkpoint, read_metadata
+from runtime.store.run import read_run_settings
 
 YOUNG = 2000  # steps; a model that has had no more has little to lose by large updates
 Values = dict[str, Any]
@@ -30,6 +32,11 @@ def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[
         base["refresh_embedding"] = young
     base |= {name: getattr(config, name) for name in (*SHAPE, *ADDED, "vocab_size")}
     base["context"] = context
+    if (start.folder.resolve().parent / RECORD).exists():  # What it trained on stays unscored.
+        earlier = read_run_settings(start.folder.resolve().parent)
+        base |= {"hold_out": earlier.hold_out, "val_bytes": earlier.val_bytes}
+        if set(earlier.data) & set(map(absolute, (file | flags).get("data", ()))):
+            base["val_data"] = earlier.val_data
     if file.get("fit_vocab"):  # Its size is only a ceiling, and the model has settled that.
         file = file | {"vocab_size": config.vocab_size}
     settings = Settings(**base | file | flags)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 import model as model_py
 from configs.settings import Settings
@@ -126,12 +126,31 @@ def start_from_text(model: Llama, text: Tokens, length: float, seed: int) -> Non
     """
     weights, config = dict(model.named_parameters()), model.config
     table, gain = weights.get("embed_tokens.weight"), weights.get("norm.weight")
-    if table is None or gain is None or table.shape != (config.vocab_size, *gain.shape):
+    # With gains of one sign, each token would begin by predicting itself, and be sure of it.
+    factors = min(1, 1.5 / length) * (-1) ** torch.arange(config.dim)
+    fits = table is not None and table.shape == (config.vocab_size, config.dim)
+    if (
+        not fits
+        or gain is None
+        or gain.shape != factors.shape
+        or not _scale(model.norm, gain, factors)
+    ):
         note("model.py has an embedding or a last norm of its own, so --embed-init is left out")
         return
-    vectors = length * token_vectors(text, config.vocab_size, len(gain), seed)
+    vectors = length * token_vectors(text, config.vocab_size, config.dim, seed)
     for name in "embed_tokens.weight", "lm_head.weight":
         if name in weights and weights[name].shape == vectors.shape:
             weights[name].add_(vectors)
-    # With gains of one sign, each token would begin by predicting itself, and be sure of it.
-    gain.mul_(min(1, 1.5 / length) * (-1) ** torch.arange(len(gain)))
+
+
+def _scale(norm: nn.Module, gain: Tensor, factors: Tensor) -> bool:
+    """Multiply a norm's outputs by `factors`, whether it takes `gain` as it is or as 1 + gain."""
+    with checks.probing(norm):
+        x, kept = (-1.0) ** torch.arange(len(gain)).view(1, 1, -1), gain.clone()
+        before = norm(x)
+        gain += 1
+        slope = norm(x) - before
+        gain.copy_(kept + ((factors - 1) * before / slope).flatten())
+        if not (works := checks.close(norm(x), factors * before)):
+            gain.copy_(kept)
+    return works

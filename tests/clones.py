@@ -61,7 +61,10 @@ class Clone:
         return self.run("train", self.small, *flags)
 
     def compare(self, *flags):
-        return self.run("compare", self.small, "--steps 3 --layers 1 --seeds 1", *flags)
+        rate = "" if "--lrs" in words(*flags) else "--lr 0.02"  # Tuning has tests of its own.
+        return self.run(
+            "compare", self.small, "--steps 3 --layers 1 --seeds 1 --processes 1", rate, *flags
+        )
 
     def assert_commands_run_the_plain_model(self):
         (self.root / "plain.py").write_text(PLAIN)

@@ -65,7 +65,8 @@ def words(*parts):
 
 
 def train(text, out, *flags):
-    train_command.main(words(TINY, "--data", Path(text), "--out", Path(out), *flags))
+    data = [] if "--data" in words(*flags) else ["--data", Path(text)]
+    train_command.main(words(TINY, data, "--out", Path(out), *flags))
     return Path(out)
 
 

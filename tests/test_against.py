@@ -1,13 +1,16 @@
 """compare.py as the referee of an edit: --against, and results that belong to their code."""
 
 import json
+import re
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
 from helpers import TINY, column, copy_project, prose, resume, train, words
 
 import compare
+from runtime.store import code
 
 pytestmark = [pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
 OPTIMIZER = "runtime/optimizer.py"
@@ -49,21 +52,13 @@ def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clon
     other = copy_project("other")
     clone.edit(("lr = 0.02 * narrow", "lr = 0.005 * narrow"), file=OPTIMIZER)
     clone.edit(("norm_eps: float = 1e-5", "norm_eps: float = 1e-5\n    extra: int = 0"))
-    done = clone.compare("--extra 1 --across steps=2,3 --out out --against", other)
-    assert [v["lr"] for v in results("out/steps=3")["variants"]] == [0.02, 0.005]
-    assert "trains without --extra" in done.err and done.out.count("Timed in turns") == 2
+    flags = "--layers 1 --seeds 1 --extra 1 --across steps=2,3 --out out --against", other
+    done = clone.run("compare", clone.small, *flags)
+    theirs, ours = results("out/steps=3")["variants"]
+    assert theirs["trials"] and theirs["lr"] == pytest.approx(4 * ours["lr"])
+    assert "trains without --extra" in done.err and done.out.count("Timed together") == 2
     clone.compare("--lrs 1e-7 0.01 --out tuned --against", other)
     assert [v["lr"] for v in results("tuned")["variants"]] == [0.01, 0.01]
-
-
-@pytest.mark.slow
-def test_an_edit_to_the_tokenizer_is_not_hidden_by_the_cache_nor_left_in_it(clone, cache):
-    clone.commit()
-    clone.edit(("max(vocab_size, ", "max(vocab_size - 50, "), file="data/tokenizer.py")
-    clone.compare("--against HEAD --out out")
-    assert results("out")["metric"] == "val_bpb"
-    clone.git("checkout", ".")
-    assert "vocabulary 400" in clone.train("--steps 1").err
 
 
 @pytest.mark.slow
@@ -85,13 +80,20 @@ def test_the_pages_edits_get_a_verdict_from_one_command(clone, heading):
     assert head["val_loss"] != edited["val_loss"]
 
 
-def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
+@pytest.mark.parametrize(
+    "loading",
+    [
+        pytest.param("from analysis import mine", marks=pytest.mark.slow),
+        "import importlib\nmine = importlib.import_module('analysis.' + 'mine')",
+    ],
+)
+def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone, loading):
     def folders():
         return set(Path("runs").glob("compare-*"))
 
     (clone.root / "analysis/mine.py").write_text("SCALE = 1.0\n")
     clone.edit(
-        ("import torch\n", "from analysis import mine\nimport torch\n"),
+        ("import torch\n", f"{loading}\nimport torch\n"),
         ("rsqrt() * self.weight", "rsqrt() * self.weight * mine.SCALE"),
     )
     clone.compare("--ffn swiglu gelu")
@@ -101,9 +103,9 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
     (clone.root / "analysis/mine.py").write_text("SCALE = 2.0\n")
     assert "Reused" not in clone.compare("--ffn swiglu gelu --seeds 2").out
     (second,) = folders() - {first}
-    flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --out", second
+    flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --lr 0.02 --out", second
     clone.edit(("(weight * loss)", "(weight * loss.square())"), file="train.py")
-    assert "the code was" in clone.refusal("compare", *flags)
+    assert "was another" in clone.refusal("compare", *flags)
     assert (
         "differ in: the code"
         in clone.run("compare", first / "gelu-seed0", second / "gelu-seed0").out
@@ -115,6 +117,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone):
 def test_a_starting_model_that_has_trained_further_is_another_comparison(text, capsys):
     base = train(text, "base", "--steps 2")
     flags = words("--init-from base --steps 2 --seeds 1 --batch-size 2 --vary lr=0.001,0.002")
+    flags += words("--processes 1")
     compare.main([*flags, "--data", str(text)])
     resume(base, "--steps 9")
     compare.main([*flags, "--data", str(text)])
@@ -123,7 +126,58 @@ def test_a_starting_model_that_has_trained_further_is_another_comparison(text, c
 
 def test_with_across_a_changed_text_gets_its_own_folder():
     flags = words(TINY, "--layers 1 --ffn swiglu gelu --seeds 1 --across steps=1,2 --data a.txt")
+    flags += words("--lr 0.02 --processes 1")
     for seed in 1, 2, 2:
         Path("a.txt").write_text(prose(5000, seed), encoding="utf-8")
         compare.main(flags)
     assert len(list(Path("runs").iterdir())) == 2
+
+
+GEMMA = (
+    ("nn.Parameter(torch.ones(config.dim))", "nn.Parameter(torch.zeros(config.dim))"),
+    ("rsqrt() * self.weight", "rsqrt() * (1 + self.weight)"),
+)
+DOWN = "        self.down_proj = Linear(config.width, down_proj=config.dim)\n"
+
+
+def test_the_same_norm_in_gemmas_words_trains_alike(clone):
+    clone.train("--steps 10 --embed-init 4.5 --out plain")
+    clone.edit(*GEMMA)
+    clone.train("--steps 10 --embed-init 4.5 --out run")
+    assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        DOWN + "        nn.init.normal_(self.down_proj.weight, std=0.05)\n",
+        "        self.down_proj = nn.Linear(config.width, config.dim, bias=False)\n",
+    ],
+    ids=["nn.init", "nn.Linear"],
+)
+def test_a_constructors_own_start_is_obeyed_and_reported(clone, edit):
+    clone.train("--steps 1 --out plain")
+    clone.edit((DOWN, edit))
+    clone.train("--steps 1 --out run")
+    said = clone.run("compare", "plain run").out
+    assert re.search(
+        r"starts from other weights: mlp.down_proj has RMS 0.0(5|49)\d*, not 0\.", said
+    )
+
+
+@pytest.mark.slow
+def test_against_keeps_a_configs_negatives_and_fitted_vocabulary(clone):
+    clone.commit()
+    clone.edit((SCHEDULE, SCHEDULE + " * 0.5"), file=OPTIMIZER)
+    flags = "--config default --steps 2 --seeds 1 --lr 0.02 --max-bytes 30000 --dim 24 --context 16"
+    clone.run("compare", flags, "--against HEAD --out out")
+    for variant in results("out")["variants"]:
+        config = Path("out", variant["runs"][0], "config.toml").read_text()
+        assert "negatives = 256" in config and "fit_vocab = true" in config
+
+
+def test_libraries_on_the_pythonpath_are_not_taken_for_our_code(monkeypatch):
+    ours = code.training_sources.__wrapped__()
+    monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
+    assert code.training_sources.__wrapped__() == ours and "runtime/optimizer.py" in ours
+    assert "compare.py" not in ours

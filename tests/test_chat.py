@@ -85,14 +85,14 @@ def turns(*said):
 
 def write(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return Path(path)
+    return str(path)
 
 
 @pytest.fixture(scope="module")
 def talks(tmp_path_factory):
     rows = [{"messages": turns(*pair)} for pair in PAIRS[:-1]]
     rows += [{"messages": turns(*one, *other)} for one in PAIRS[:4] for other in PAIRS[:4]] * 3
-    return write(tmp_path_factory.mktemp("talks") / "talks.jsonl", rows)
+    return Path(write(tmp_path_factory.mktemp("talks") / "talks.jsonl", rows))
 
 
 @pytest.fixture(scope="module")
@@ -296,7 +296,9 @@ def test_a_models_own_template_gets_whole_messages_and_a_role_that_it_drops_is_n
         "{{ m.tool_calls[0].name if m.tool_calls }}</s>{% endfor %}"
         "{{ '[assistant]' if add_generation_prompt }}"
     )
-    tokenizer = Checkpoint.open(trained).tokenizer.with_files({"chat_template.jinja": template})
+    tokenizer = Checkpoint.open(trained).tokenizer.with_files(
+        {"chat_template.jinja": template.encode()}
+    )
     messages = [*turns("Hm?", "So: "), {"role": "tool", "content": "two"}]
     messages[1] |= {"thought": "Think. ", "tool_calls": [{"name": "count"}]}
     corpus = prepare(
@@ -366,7 +368,7 @@ def test_every_prompt_is_a_prefix_of_the_trainings_tokens_and_text_stays_text(ch
 @needs_llama_cpp
 def test_an_answer_that_begins_with_a_dash_is_the_same_everywhere():
     rows = [{"messages": turns(q, f"- {a}\n- <s>so</s> it is\n- truly")} for q, a in PAIRS]
-    run = train(write("a.jsonl", rows), "run", "--steps 120 --context 64")
+    run = train(write("a.jsonl", rows), "run", "--steps 120 --context 64 --hold-out by-position")
     question, answer = (message["content"] for message in rows[1]["messages"])
     assert nanoglu.load(run).chat(question, temperature=0) == answer
     tokenizer = AutoTokenizer.from_pretrained(run / "best")
@@ -429,8 +431,10 @@ def test_long_questions_get_a_warning_true_epochs_and_a_context_from_size(capsys
 
 
 def test_a_long_first_conversation_is_not_the_held_out_text():
-    rows = [{"messages": turns(*pair)} for pair in [("Tell all.", prose(3000)), *PAIRS]]
-    assert prepare(Settings(data=(write("a.jsonl", rows),), vocab_size=400)).val.text.documents > 5
+    pairs = [("Tell all.", prose(20_000)), *((f"What is {n}?", f"It is {n}.") for n in range(100))]
+    rows = [{"messages": turns(*pair)} for pair in pairs]
+    held = prepare(Settings(data=(write("a.jsonl", rows),), vocab_size=400)).val.text
+    assert held.documents > 5 and held.size < 1000
 
 
 def test_a_long_chat_renders_only_a_few_prompts_for_an_answer(chatty, monkeypatch):

@@ -198,11 +198,6 @@ def test_what_is_not_computed_exactly_is_refused_by_name(published, change, name
     assert named in refusal(sample.main, ["model"])
 
 
-def test_a_fine_tune_that_ends_worse_than_it_began_warns(trained, text, capsys):
-    train_command.main(words("--init-from", trained, "--data", text, "--steps 3 --lr 0.3"))
-    assert "warning: it ended worse than it began" in capsys.readouterr().err
-
-
 def test_transformers_can_pad_a_batch_and_save_what_still_exports(trained):
     tokenizer = AutoTokenizer.from_pretrained(trained / "best")
     assert len({*map(len, tokenizer(["A heron counts", "A"], padding=True).input_ids)}) == 1

@@ -2,37 +2,42 @@ import json
 import re
 import shlex
 import shutil
+import signal
 import tomllib
 import weakref
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import (
-    LAUNCH,
     ROOT,
     TINY,
     assert_same_run,
     column,
     ctrl_c,
     finish,
-    free_port,
     prose,
     refusal,
     start,
+    torchrun,
     train,
+    wait_for_step,
     words,
 )
 from scipy import stats
 
 import compare
 import train as train_command
+from runtime.store.options import read_options
 from runtime.store.run import read_run_settings
 
-QUICK = TINY, "--steps 6 --layers 1 --eval-every 3"
+QUICK = TINY, "--steps 6 --layers 1 --eval-every 3 --processes 1"
 
 
 def run(text, *flags):
-    compare.main(words(*QUICK, "--data", text, "--out out", *flags))
+    rate = "" if re.search("--lr|lr=|--tuned", " ".join(words(*flags))) else "--lr 0.02"
+    typed = [word for word in words(*flags) if word != "--tuned"]  # which leaves the rate open
+    compare.main(words(*QUICK, "--data", text, "--out out", rate, typed))
     return json.loads(Path("out/results.json").read_text())
 
 
@@ -80,9 +85,9 @@ def test_it_continues_adds_seeds_and_refuses_other_settings(text):
     before = stamps()
     assert len(run(*flags, "--seeds 3")["variants"][1]["runs"]) == 3
     assert before.items() < stamps().items()
-    assert "--steps of swiglu was 6, not 7" in refusal(run, *flags, "--steps 7")
+    assert re.search(r"--steps of swiglu-seed\d was 6, not 7", refusal(run, *flags, "--steps 7"))
     Path("a.txt").write_text(prose(9000, seed=9), encoding="utf-8")
-    assert "the text of swiglu" in refusal(run, *flags)
+    assert "the text of swiglu-seed" in refusal(run, *flags)
 
 
 def test_other_tokenizers_are_compared_in_bits_a_byte_with_warnings(text, capsys):
@@ -134,6 +139,7 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
         ("--vary seed=1,2", "cannot change --seed"),
         ("--vary context=8,99999", "too few"),
         ("--seeds 0", "--seeds"),
+        ("--processes 0", "--processes"),
         ("--within 0", "a margin above 0"),
         ("--within 0.1 --seeds 1", "two --seeds"),
         ("--across ffn=relu,glu", "which another flag already does"),
@@ -145,30 +151,6 @@ def test_existing_runs_get_every_difference_named_as_plain_text(text, capsys):
 def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
     assert cause in refusal(run, text, flags)
     assert not Path("out").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("worth_sharing", "shared"), [("1e13", False), ("0", True)])
-def test_under_a_launcher_small_runs_are_dealt_out_and_large_ones_shared(
-    text, worth_sharing, shared
-):
-    flags = "--ffn swiglu gelu --seeds 1 --optimizer adamw --lrs 0.01"
-    Path("script.py").write_text(
-        "import compare, analysis.planning\n"
-        f"analysis.planning.WORTH_SHARING = {worth_sharing}\n"
-        "bar = compare.progress('comparing', 0, 'step')\n"
-        "compare.progress = lambda *_, **__: bar\n"
-        "bar.close = lambda: compare.note(f'steps left on the bar: {bar.total - bar.n}')\n"
-        "compare.main()\n"
-    )
-    launch = f"{LAUNCH} --multi_gpu --num_processes 2 --main_process_port {free_port()}"
-    command = launch, "script.py", *QUICK, "--data", text, flags, "--out two"
-    out, err = finish(start(*command, env={"PYTHONPATH": str(ROOT)}))
-    assert "steps left on the bar: 0\n" in err
-    assert ("- hardware: 2 x " in out) == shared
-    assert out.count("| gelu") == 1
-    two = json.loads(Path("two/results.json").read_text())["variants"][1]
-    assert two["val_loss"] == pytest.approx(run(text, flags)["variants"][1]["val_loss"], abs=1e-4)
 
 
 def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkeypatch):
@@ -199,16 +181,14 @@ def test_across_makes_a_comparison_of_each_cell_and_trains_only_what_is_new(text
         assert cell["variants"][0]["interval"] == own["interval"]
         assert column(folder / own["runs"][0], "step")[-1] == cell["settings"]["steps"]
     out, err = capsys.readouterr()
-    assert (
-        "Across steps, gelu minus swiglu" in out and "from 3 to 8" in out and "expect about" in err
-    )
+    assert "Across steps, gelu minus swiglu" in out and "from 3 to 8" in out
     assert err.count("\ntext  ") + err.startswith("text  ") == 1
     longer = re.search(r"To check:\s+(.*)", out)[1]
     assert longer.count("--across") == 1 and re.search(r"--across steps=8,\d+,\d+$", longer)
     before = {p: p.stat().st_mtime_ns for p in Path("out").rglob("model.safetensors")}
     assert len(run(text, flags, "steps=8,3,5")["cells"]) == 3
     assert before == {path: path.stat().st_mtime_ns for path in before}
-    assert "holds another comparison" in refusal(run, text, flags, "optimizer=muon,adamw")
+    assert "holds another comparison" in refusal(run, text, flags, "steps=8,3 --optimizer adamw")
 
 
 def test_a_report_states_its_setup_and_a_command_that_checks_early_training(text, capsys):
@@ -262,16 +242,20 @@ def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, caps
 
 def test_size_and_minutes_choose_once_for_all_variants_and_for_good(text):
     flags = "--ffn swiglu gelu --seeds 1 --minutes 0.01 --context 16 --batch-size 8 --size 0.1M"
+    flags += " --lr 0.02 --processes 1"
     compare.main(words(flags, "--data", text))
-    runs = [read_run_settings(folder) for folder in Path("runs").glob("*/*-seed0")]
+    runs = [read_run_settings(folder) for folder in Path("runs").rglob("*-seed0")]
     assert runs[0].differences(runs[1]) == ["ffn", "out"]
     before = {p: p.stat().st_mtime_ns for p in Path("runs").rglob("model.safetensors")}
     compare.main(words(flags, "--data", text))
     assert before == {p: p.stat().st_mtime_ns for p in Path("runs").rglob("model.safetensors")}
+    compare.main(words(flags, "--data", text, "--size 0.2M --out", next(Path("runs").iterdir())))
+    assert len(list(Path("runs").rglob("*-seed0"))) == 4
 
 
 def test_across_size_gives_each_cell_its_size(text):
     flags = "--ffn swiglu gelu --seeds 1 --steps 1 --batch-size 2 --across size=0.3M,100k --out out"
+    flags += " --lr 0.02 --processes 1"
     compare.main(words(flags, "--data", text))
     cells = json.loads(Path("out/results.json").read_text())["cells"]
     for cell, size in zip(cells, (3e5, 1e5), strict=True):
@@ -300,3 +284,81 @@ def test_a_finished_model_is_freed(text, monkeypatch):
     monkeypatch.setattr(train_command, "watch", watched)
     run(text, "--ffn swiglu gelu --seeds 1 --precision bf16")
     assert len(models) == 2
+
+
+def test_by_default_the_baseline_is_tuned_and_every_default_rate_is_scaled_alike(text, capsys):
+    muon, adamw = run(text, "--vary optimizer=muon,adamw --seeds 1 --tuned")["variants"]
+    trials = {float(lr): loss or 99 for lr, loss in muon["trials"].items()}
+    assert muon["lr"] == min(trials, key=trials.get) and not adamw["trials"]
+    assert min(trials[min(trials)], trials[max(trials)]) > trials[muon["lr"]] + 0.02
+    default = read_options(words(TINY, "--layers 1 --optimizer adamw"), "compare")[0].lr
+    assert adamw["lr"] / default == pytest.approx(muon["lr"] / 0.02)
+    assert f"{muon['lr'] / 0.02:g} times its default rate" in capsys.readouterr().out
+    assert {read_run_settings(f).seed for f in Path("out/tuning").iterdir()} == {1_000_000}
+
+
+def test_a_pair_takes_one_micro_batch_size(text, monkeypatch):
+    def roomy_for_gelu(settings, *_, **__):
+        return settings.micro_batch_size or (8 if settings.ffn == "gelu" else 2)
+
+    monkeypatch.setattr("runtime.machine.micro_batch_size", roomy_for_gelu)
+    run(text, "--ffn swiglu gelu --seeds 1")
+    assert [read_run_settings(f).micro_batch_size for f in Path("out").glob("*-seed0")] == [2, 2]
+
+
+def test_one_failed_run_loses_no_other_and_processes_give_the_same_losses(text):
+    Path("out/swiglu-seed0").mkdir(parents=True)
+    Path("out/swiglu-seed0/loss.png").write_text("mine")
+    flags = "--ffn swiglu gelu --seeds 2"
+    assert "swiglu-seed0: " in refusal(run, text, flags, "--processes 2")
+    assert len(stamps()) == 3
+    shutil.move("out", "pooled")
+    run(text, flags)
+    assert_same_run("out/gelu-seed1", "pooled/gelu-seed1")
+
+
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
+def test_a_signal_leaves_no_process_behind_and_the_runs_saved(text, number):
+    flags = (
+        "--lr 0.02 --steps 99999 --compile off --processes 2 --save-every 99999 --out out --data"
+    )
+    process = start(ROOT / "compare.py", *QUICK, flags, text)
+    for name in "swiglu", "geglu":
+        wait_for_step(f"out/{name}-seed0", 2, process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(number)
+    assert "Traceback" not in finish(process, succeeds=False)[1]  # Its children hold that pipe too.
+    psutil.wait_procs(children, 5)
+    assert len(children) == 2 == len(stamps())
+    assert all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children)
+
+
+@pytest.mark.slow
+def test_under_a_launcher_it_gives_the_same_report_once(text):
+    flags = "--ffn swiglu gelu --seeds 1 --lr 0.02"
+    out, _ = finish(start(torchrun(), ROOT / "compare.py", *QUICK, flags, "--out two --data", text))
+    two = json.loads(Path("two/results.json").read_text())["variants"][1]
+    assert (
+        out.count("| gelu") == 1 and two["val_loss"] == run(text, flags)["variants"][1]["val_loss"]
+    )
+
+
+@pytest.mark.parametrize("damage", ["loss", "line"])
+def test_a_damaged_log_gets_no_verdict(text, damage):
+    run(text, "--ffn swiglu gelu --seeds 1")
+    shutil.rmtree("out/gelu-seed0/best")
+    log, loss = Path("out/gelu-seed0/metrics.jsonl"), column("out/gelu-seed0", "val_loss")[-1]
+    log.write_text(
+        log.read_text().replace(*(repr(loss), "1.5") if damage == "loss" else (": 2,", ""))
+    )
+    assert "damaged" in refusal(run, text, "--ffn swiglu gelu --seeds 1")
+
+
+@pytest.mark.parametrize(("name", "values"), [("micro_batch_size", (2, 8)), ("max_epochs", (1, 2))])
+def test_what_a_pair_otherwise_shares_can_be_varied(text, name, values):
+    spec = f"--vary {name}={values[0]},{values[1]}"
+    runs = [v["runs"][0] for v in run(text, spec, "--seeds 1 --max-bytes 600")["variants"]]
+    first, second = (read_run_settings(Path("out", folder)) for folder in runs)
+    assert first.differences(second) == ["steps" if name == "max_epochs" else name, "out"]

@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,13 +15,14 @@ from hypothesis import strategies as st
 from configs.settings import Settings
 from data import corpus, text
 from data.batches import Tokens, shuffle
-from data.messages import UserError
 from data.readers import sources
 from data.tokenizer import OwnTokenizer
 
+PLAIN = {"vocab_size": 400, "hold_out": "by-position"}  # test_held_out.py has the other split.
+
 
 def prepare(*names, **settings):
-    return corpus.prepare(Settings(data=tuple(map(str, names)), **{"vocab_size": 400} | settings))
+    return corpus.prepare(Settings(data=tuple(map(str, names)), **PLAIN | settings))
 
 
 def decoded(prepared, part):
@@ -82,26 +82,6 @@ def test_very_uneven_files_each_give_a_tenth():
     )
 
 
-@given(
-    st.lists(st.text("aé🙂 \n", min_size=1, max_size=60).map("x".__add__), min_size=1, max_size=50),
-    st.integers(0, 99),
-)
-def test_a_split_loses_nothing_and_keeps_to_its_budget(rows, percent):
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        source = write_rows(folder / "a.jsonl", rows)
-        gathered = text.gather(
-            sources.AnyReader("utf-8", None, None), [source], None, folder / "raw"
-        )
-        budget = gathered.size * percent // 100
-        kept, held = text.split(gathered, budget, folder / "kept", folder / "held")
-        parts = [
-            p.decode() for n in ("kept", "held") for p in (folder / n).read_bytes().split(b"\xff")
-        ]
-    assert sorted("".join(parts)) == sorted("".join(rows))
-    assert held.size <= budget and kept.size + held.size == len("".join(rows).encode())
-
-
 def test_caps_and_skipped_rows_are_reported():
     write_rows("a.jsonl", ["", None, " ", *prose(90_000).splitlines()])
     prepared = prepare("a.jsonl", max_bytes=50_000, val_bytes=1000)
@@ -122,8 +102,7 @@ def test_val_data_is_never_trained_on_even_inside_the_data_folder():
         ["zqzq " * 999],
     )
     assert not any("zq" in piece for piece in prepared.tokenizer.pieces)
-    with pytest.raises(UserError, match="all of --data"):
-        prepare("d/a.txt", val_data=("d/a.txt",))
+    assert "all of --data" in prepare("d/a.txt", val_data=("d/a.txt",)).notes[0]
 
 
 def test_the_tokenizers_sample_is_bounded_and_reaches_the_end():
@@ -169,7 +148,7 @@ def test_processes_that_prepare_at_once_get_the_same_tokens(cache):
     processes = [start("-c", [code], env={"PYTHONPATH": str(ROOT)}) for _ in range(3)]
     with ThreadPoolExecutor() as pool:
         sums = {int(out) for out, _ in pool.map(finish, processes)}
-    tokens = prepare(path, vocab_size=Settings.vocab_size).train
+    tokens = prepare(path, vocab_size=Settings.vocab_size, hold_out="by-content").train
     assert sums == {tokens.read(0, tokens.count).sum()}
 
 
@@ -205,25 +184,6 @@ def unique(size, seed):
     return " ".join(rng.randbytes(3).hex() for _ in range(size // 7))
 
 
-def test_the_share_of_held_out_text_that_is_also_trained_on_is_told():
-    rows = [unique(40, seed) for seed in range(100)]
-    assert prepare(write_rows("a.jsonl", rows)).notes == []
-    (note,) = prepare(
-        "a.jsonl", val_data=(write_rows("b.jsonl", [rows[5], unique(40, -100)]),)
-    ).notes
-    assert note.startswith("50.0% of the held-out text")
-    write("c.txt", unique(90_000, 1))
-    (note,) = prepare("c.txt", val_data=(write("d.txt", unique(9000, 2) + unique(3000, 1)),)).notes
-    assert float(note.partition("%")[0]) == pytest.approx(25, abs=1)
-
-
-@pytest.mark.parametrize("make", [shutil.copy, os.link, os.symlink])
-def test_val_data_that_is_the_data_under_another_name_is_refused(make):
-    make(write("a.txt", unique(9000, 0)), "b.txt")
-    with pytest.raises(UserError, match="held-out text must be other text"):
-        prepare("a.txt", val_data=("b.txt",), val_bytes=1000)
-
-
 def test_notes_name_unread_sources_surrogates_and_the_flag_that_splits():
     write("a.txt", "".join(f"{unique(40, n)}\n<|endoftext|>\n" for n in range(40)))
     notes = prepare("a.txt", write("b.txt", "unread"), max_bytes=999).notes
@@ -238,3 +198,25 @@ def test_chars_gives_every_character_one_token():
     content = prose(9000) + "\t木ß🙂" + prose(9000, 1)
     prepared = prepare(write("a.txt", content), tokenizer="chars", val_bytes=0)
     assert decoded(prepared, "train") == [content] and prepared.train.count == len(content) + 1
+
+
+@given(
+    st.lists(st.text("aé🙂 \n", max_size=60).map("x".__add__), min_size=2, max_size=30),
+    st.sampled_from([1, 1, 400]),
+    st.integers(1, 9999),
+    st.sampled_from([text.by_content, text.by_position]),
+)
+def test_a_split_loses_nothing_and_keeps_to_its_cap(rows, repeats, cap, choose):
+    rows[0] *= repeats
+    with TemporaryDirectory() as name:
+        kept, held = Path(name, "kept"), Path(name, "held")
+        source = write_rows(Path(name, "a.jsonl"), rows)
+        gathered = text.gather(
+            sources.AnyReader("utf-8", None, None), [source], None, Path(name, "raw")
+        )
+        text.split(gathered, choose(gathered, cap)[0], kept, held, choose is text.by_content)
+        parts = [
+            part.decode() for path in (kept, held) for part in path.read_bytes().split(b"\xff")
+        ]
+        assert text.describe(held).size <= cap + 3  # A cut moves to the end of its character.
+    assert sorted("".join(parts)) == sorted("".join(rows))

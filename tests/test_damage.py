@@ -49,8 +49,12 @@ def outcomes():
     """Of each command: what it gave or else its error, and what it said meanwhile."""
 
     def compared():
-        runs = compare.group_runs(["run", "other"])
-        print([variant.losses("val_loss") for variant in runs.variants], runs.others[0].difference)
+        print(
+            [
+                variant.losses("val_loss")
+                for variant in compare.group_runs(["run", "other"]).variants
+            ]
+        )
 
     def exported():
         export.main(words("run --out model.gguf"))
@@ -134,7 +138,6 @@ def test_a_damaged_cache_is_rebuilt_with_a_note(run, text, kind, capsys):
         ("best/tokenizer.model", b"", sample.main),
         ("best/config.json", b"[]", sample.main),
         ("run.json", b"{}", eval_command.main),
-        ("metrics.jsonl", b'{"lr": 1}\n', lambda argv: resume(*argv)),
     ],
 )
 def test_a_file_of_another_form_is_named(run, name, content, command):

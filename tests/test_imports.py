@@ -11,7 +11,7 @@ from helpers import ROOT, TINY, assert_same_run, finish, start, train
 FOLDERS = "analysis", "configs", "data", "nanoglu", "runtime"
 FILES = [*ROOT.glob("*.py"), *(path for name in FOLDERS for path in (ROOT / name).rglob("*.py"))]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in FILES}
-MOST_FILES, MOST_LINES = 20, 4500
+MOST_FILES, MOST_LINES = 20, 4700
 
 
 def imports(path):

@@ -16,7 +16,7 @@ from helpers import assert_same_run, prose, refusal, resume, serving, train
 
 from configs.settings import Settings
 from data import corpus, files
-from data.messages import UserError, hide_secrets
+from data.messages import UserError
 from data.readers import download, tables
 
 TEXT = prose(60_000)
@@ -162,14 +162,6 @@ def test_a_password_in_a_url_logs_in_and_is_never_shown():
     for gone in wrong, "http://me:s3cret@127.0.0.1:port/a.txt", "http://me:s3cret@/a.txt":
         messages.append(refusal(train, "a.txt", "run", "--data", [gone]))
     assert "s3cret" not in " ".join(messages)
-
-
-@pytest.mark.parametrize(
-    "name", ["token", "apikey", "AWSAccessKeyId", "X-Amz-Signature", "sig", "X-Goog-Credential"]
-)
-def test_only_a_secret_parameter_is_hidden(name):
-    plain = "https://a.org/b?author=Austen&keyword=tea&design=old&passage=3"
-    assert hide_secrets(f"{plain}&{name}=s3cret").startswith(f"{plain}&{name}=HIDDEN-")
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])

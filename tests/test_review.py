@@ -51,7 +51,7 @@ def test_the_counting_yardsticks_match_plain_python(text):
 def test_no_yardstick_beats_the_entropy_of_random_text():
     Path("noise.txt").write_text("".join(random.Random(0).choices("abcdefghijklmnop", k=60_000)))
     found = yardsticks.yardsticks(prepare(Settings(data=("noise.txt",), vocab_size=300)))
-    assert len(found) == 3 and all(4 <= bits < 5 for bits in found.values())
+    assert len(found) == 2 and all(4 <= bits < 5 for bits in found.values())
 
 
 IDS = st.lists(st.sampled_from([0, 1, 2, 0xD800, 0xDC00]), max_size=40)
@@ -75,7 +75,7 @@ def test_a_run_that_learns_its_text_by_heart_says_so(capsys):
     Path("tiny.txt").write_text(" ".join("".join(rng.choices("abcdefgh", k=4)) for _ in range(200)))
     run = train("tiny.txt", "run", "--steps 150 --eval-every 150")
     said = " ".join(capsys.readouterr().err.split())
-    assert "That is weak" in said and "The sample copies" in said
+    assert "The sample copies" in said
     assert "More text would help most" in said and "--data tiny.txt MORE_TEXT" in said
     assert record(run)["longest_copy"]["text"] in Path("tiny.txt").read_text()
 
@@ -91,7 +91,7 @@ def test_the_advices_command_runs_and_the_figures_are_kept(flags, expected, grow
     eval_command.main(words(run, "--json"))
     scores, stored = json.loads(capsys.readouterr().out), record(run)
     assert scores["advice"] == stored["advice"] == expected
-    assert len(stored["yardsticks"]) == 3 and stored["yardsticks"].items() <= scores.items()
+    assert len(stored["yardsticks"]) == 2 and stored["yardsticks"].items() <= scores.items()
     train_command.main([*command, "--out", "next"])
     assert record("next")["parameters"] >= stored["parameters"]
     assert len(column("next", "step")) > len(column(run, "step")) or grows == "dim"
@@ -103,7 +103,7 @@ def test_conversations_get_no_yardsticks(capsys):
     Path("talks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert record(train("talks.jsonl", "run", "--steps 2"))["yardsticks"] == {}
     err = capsys.readouterr().err
-    assert "would help most" in err and "zstd" not in err
+    assert "would help most" in err and "Counting" not in err
 
 
 def test_a_resume_on_other_text_names_init_from(text):
@@ -118,3 +118,23 @@ def test_a_capped_text_is_told_to_raise_the_cap_and_a_lost_log_gives_no_advice(t
     (run / "metrics.jsonl").unlink()
     resume(run)
     assert "would help" not in capsys.readouterr().err
+
+
+def test_a_sample_that_is_a_whole_training_document_is_a_copy(capsys):
+    Path("a.txt").write_text("\n".join(f"the {a} {b}" for a in "abcdef" for b in "uvwxyz"))
+    train("a.txt", "run", r"--split-on \n --steps 80 --context 8")
+    assert "copies a whole document" in capsys.readouterr().err
+
+
+def test_a_rate_that_is_too_low_is_named_and_its_command_raises_it(text, capsys):
+    train(text, "run", "--steps 5 --lr 3e-4")
+    said = capsys.readouterr().err
+    assert "A higher learning rate" in said and said.endswith("--lr 0.02\n")
+
+
+@pytest.mark.parametrize(("steps", "by_heart"), [(18, False), (40, True)])
+def test_nothing_is_learnt_by_heart_before_it_is_repeated(text, steps, by_heart, capsys):
+    Path("other.txt").write_text("Quite unlike: 12 + 34 = 46? " * 20)
+    train(text, "run", "--val-data other.txt --steps", steps)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "will not compare" in said and ("by heart" in said) == by_heart

@@ -114,7 +114,7 @@ def test_when_fine_tuning_minutes_pick_only_the_steps(trained, text, clock):
         read_options(words("--init-from", trained, "--data", text, flags))[0]
         for flags in ("", "--minutes 0.1")
     )
-    assert plain.differences(timed) == ["steps", "minutes"]
+    assert plain.differences(timed) == ["steps", "max_epochs", "minutes"]
     assert "takes no --size" in refusal(train_command.main, words("--size 1M --init-from", trained))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data import text
-from data.batches import Tokens, shuffle
+from data.batches import Text, Tokens, shuffle
 from data.chat.conversations import messages_of
 from data.chat.template import Chat
 from data.messages import progress
@@ -97,7 +97,7 @@ def _windows(exchanges: list[tuple[int, int, int]], context: int) -> Iterator[tu
 class Packed(Tokens):
     """A row begins where a conversation does, and holds as many whole ones as fit."""
 
-    def __init__(self, path: Path, content: text.Text):
+    def __init__(self, path: Path, content: Text):
         super().__init__(path, STARTS, content)
         self.count -= COUNTS.size // 4
         self.file.seek(4 * self.count)

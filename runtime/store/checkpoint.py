@@ -131,7 +131,7 @@ class Checkpoint:
         for path in self.weight_files():
             tensors, metadata = read_tensors(path)
             for name, saved in metadata.get("companions", {}).items():
-                if _companions(self.config, self.tokenizer).get(name, saved) != saved:
+                if _companions(self.config, self.folder).get(name, saved) != saved:
                     raise UserError(f"{self.folder / name} is damaged or edited: it was {saved}")
             for name, tensor in tensors.items():
                 if name in missing and missing[name].shape == tensor.shape:
@@ -300,11 +300,23 @@ def _some_logits(model: Llama) -> Tensor:
     return logits[:: -(-len(logits) // 32), :: -(-logits.shape[1] // 32)]
 
 
-def _companions(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, str]:
+def _with_bos(tokenizer: Tokenizer) -> bytes:
+    """A tokenizer.json that begins each text with BOS, as training did."""
+    stored, name = tokenizer.stored("tokenizer.json"), tokenizer.piece(tokenizer.bos)
+    bos, a, b = (
+        {kind: {"id": n, "type_id": 0}}
+        for kind, n in (("SpecialToken", name), ("Sequence", "A"), ("Sequence", "B"))
+    )
+    adding: dict[str, Any] = {"type": "TemplateProcessing", "single": [bos, a], "pair": [bos, a, b]}
+    adding["special_tokens"] = {name: {"id": name, "ids": [tokenizer.bos], "tokens": [name]}}
+    steps = [*filter(None, [stored.get("post_processor")]), adding]
+    stored["post_processor"] = {"type": "Sequence", "processors": steps}
+    return json.dumps(stored, ensure_ascii=False).encode()
+
+
+def _companions(config: ModelConfig, folder: Path) -> dict[str, str]:
     """What the weights rely on in the files beside them. They store it, to detect damage there."""
-    crcs = {
-        name: zlib.crc32(tokenizer.files[name]) for name in FILES[:2] if name in tokenizer.files
-    }
+    crcs = {n: zlib.crc32((folder / n).read_bytes()) for n in FILES[:2] if (folder / n).exists()}
     values = config.heads, config.rope_theta, config.norm_eps
     shape = "for {} heads, rope_theta {:g} and rms_norm_eps {:g}".format(*values)
     return {"config.json": shape} | {name: f"of checksum {crc:08x}" for name, crc in crcs.items()}
@@ -326,15 +338,17 @@ def save(
     if target != folder:
         target.mkdir(exist_ok=True)
         config, files = _to_transformers(model, tokenizer), dict(tokenizer.files)
-        if "pad_token" not in (names := tokenizer.stored(CONFIG)) or not names["pad_token"]:
-            padded = names | {"pad_token": names.get("eos_token")}  # for batches in transformers
-            files[CONFIG] = json.dumps(padded, indent=2).encode()
+        names = tokenizer.stored(CONFIG)  # transformers needs a pad token for a batch.
+        names["pad_token"] = names.get("pad_token") or names.get("eos_token")
+        files[CONFIG] = json.dumps(names, indent=2).encode()
+        if tokenizer.uses_bos and not tokenizer.template and not tokenizer.encode(""):
+            files["tokenizer.json"] = _with_bos(tokenizer)
         if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
             files["model.py"] = code.source_of(type(model)).encode()
         files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()
         for name, content in files.items():
             write_whole(target / name, content)
-    metadata = metadata | {"companions": _companions(model.config, tokenizer)}
+    metadata = metadata | {"companions": _companions(model.config, target)}
     if read_json(target / "config.json").get("model_type") == EDITED:
         metadata["logits"] = _some_logits(model).tolist()
     if state:

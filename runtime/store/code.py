@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import itertools
 import os
+import re
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -45,13 +46,34 @@ def training_sources(root: Path = ROOT) -> dict[str, str]:
                         waiting += (".".join([*start, alias.name]) for alias in node.names)
                     elif isinstance(node, ast.Import):
                         waiting += (alias.name for alias in node.names)
+    if any(
+        re.search(r"\b(importlib|__import__|runpy)\b", text)
+        for name, text in sources.items()
+        if name != "runtime/store/code.py"
+    ):
+        return _all_sources(root) | sources  # There is no telling what such code loads.
+    return sources
+
+
+def _all_sources(root: Path) -> dict[str, str]:
+    sources = {}
+    for folder, inner, names in os.walk(root):
+        if {"pyvenv.cfg", "run.json", "config.json"} & set(names):  # an environment, or a run
+            inner[:], names = [], []
+        inner[:] = (name for name in inner if name[0] != "." and name not in ("build", "tests"))
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            sources[path.relative_to(root).as_posix()] = path.read_text("utf-8-sig", "replace")
     return sources
 
 
 @cache
 def digest(source: str) -> str:
     """Of some code, which its comments, docstrings and layout leave alone."""
-    for node in ast.walk(tree := ast.parse(source)):
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        tree = ast.Module([ast.Return(ast.Constant(source))], [])
+    for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [
                 x for x in body if not (type(x) is ast.Expr and type(x.value) is ast.Constant)
@@ -86,7 +108,8 @@ def commit_and_diff() -> tuple[str | None, str]:
 
     with suppress(OSError, subprocess.CalledProcessError):
         if (ROOT / ".git").exists():
-            diff = git("diff-index", "--patch", "HEAD", "--", "*.py", "configs/*.toml")
+            ours = [name for name in training_sources() if (ROOT / name).is_file()]
+            diff = git("diff-index", "--patch", "HEAD", "--", *ours)
             for name in sorted(training_sources().keys() - set(git("ls-files", "-z").split("\0"))):
                 lines = [f"{line}\n" for line in training_sources()[name].splitlines()]
                 diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))

@@ -80,7 +80,15 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
         base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])  # Or scoring takes over.
     if "vocab_size" in flags:  # A size that is asked for is meant, whatever a preset would fit.
         flags = {"fit_vocab": False} | flags
-    settings = Settings(**base | file | flags)
+    fitting: dict[str, Any] = {
+        "max_epochs": None if "steps" in file else 4.0,
+        "fit_context": "context" not in file,
+    }
+    if "steps" in flags or (file | flags).get("minutes"):
+        flags = {"max_epochs": None} | flags
+    if "context" in flags:
+        flags = {"fit_context": False} | flags
+    settings = Settings(**fitting | base | file | flags)
     if (tokenizer := named_tokenizer(settings)) and not source:
         settings = replace(settings, vocab_size=tokenizer.size)
     # --size and --minutes choose what neither the flags nor the file have fixed. But they do

@@ -36,7 +36,7 @@ from data.files import (
     read_json,
     write_whole,
 )
-from data.messages import UserError, command_line, is_out_of_memory, listed, note, short
+from data.messages import UserError, command_line, is_out_of_memory, listed, note, note_once, short
 from model import FFNS, Llama
 from runtime import machine
 from runtime.generation import choose_start
@@ -101,7 +101,7 @@ class Run:
             corpus = prepare_again(self.settings, tokenizer, self.earlier, reread)
         else:
             corpus = prepare(self.settings, tokenizer)
-        corpus.check_enough(self.settings.context)
+        self.settings = corpus.fit(self.settings)
         choose_start(corpus, self.settings.tokens, self.start.tokenizer if self.start else None)
         return corpus
 
@@ -150,6 +150,7 @@ class Run:
             "train_tokens": corpus.train.count,
             "epoch_tokens": corpus.train.epoch(self.settings.context),
             "texts": corpus.texts,
+            "data_code": corpus.code,
             "reader": 1
             if self.earlier and self.earlier.get("reader", 1) == 1
             else 2 + corpus.chats,
@@ -164,6 +165,13 @@ class Run:
         # What a killed run logged beyond its checkpoint goes, so that no step stands twice.
         lines = [json.dumps(x) + "\n" for x in read_log(self.folder) if x["step"] <= self.step]
         commit, diff = code.commit_and_diff()
+        if not self.step:  # A comparison says where its variants start differently.
+            sizes = {
+                name: w.float().square().mean().sqrt() for name, w in self.model.named_weights()
+            }
+            self.record["initial_rms"] = {name: float(f"{rms:.3g}") for name, rms in sizes.items()}
+        elif "initial_rms" in self.earlier:
+            self.record["initial_rms"] = self.earlier["initial_rms"]
         self.note_down(commit=commit, **machine.describe(self.settings.device, self.job.size))
         write_whole(self.folder / CONFIG, self.settings.to_toml())
         write_whole(self.folder / LOG, "".join(lines))
@@ -219,9 +227,9 @@ class Run:
             self.save(BEST, scores)
             self.best = {"step": self.step, **scores}
 
-    def save_last(self) -> None:
+    def save_last(self, scores: dict[str, float]) -> None:
         scaler, elapsed = self.job.accelerator.scaler, time.perf_counter() - self.started
-        metadata = {"elapsed": elapsed, "scaler": scaler and scaler.state_dict()}
+        metadata = {"elapsed": elapsed, "scaler": scaler and scaler.state_dict(), **scores}
         self.save(LAST, metadata, pack_state(self.optimizer, self.model))
         self.saved = self.step
         if not self.record["saved"]:
@@ -297,14 +305,21 @@ def read_record(run: Path) -> dict[str, Any]:
     return record
 
 
-def read_log(run: Path) -> list[Line]:
+def read_log(run: Path, strict: bool = False) -> list[Line]:
+    """The lines of metrics.jsonl. A damaged one is left out or, if `strict`, refused."""
     *whole, _cut_off = ((run / LOG).read_bytes() if (run / LOG).exists() else b"").split(b"\n")
-    with parsing(run / LOG):
-        lines = [json.loads(text) for text in whole if text.strip()]
-        steps = [-1, *(line["step"] + 0 for line in lines)]
-        numbers = all(isinstance(v, int | float | None) for line in lines for v in line.values())
-        if not numbers or steps != sorted(set(steps)):
-            raise ValueError("its lines are not the figures of rising steps")
+    lines: list[Line] = []
+    for number, text in enumerate(whole, 1):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            line = json.loads(text)
+            is_later = line["step"] > (lines[-1]["step"] if lines else 0)
+            if is_later and all(isinstance(value, int | float | None) for value in line.values()):
+                lines.append(line)
+                continue
+        if text.strip() and strict:
+            raise UserError(f"line {number} of {run / LOG} is damaged")
+        if text.strip():
+            note_once(f"line {number} of {run / LOG} is damaged, and is left out")
     return lines
 
 

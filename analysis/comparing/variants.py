@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import tyro
 
+from analysis.comparing import tuning
 from configs.settings import NEUTRAL, TYPES, Settings, flag, read_config, suggestion
 from data.messages import UserError, hide_secrets
 from runtime.store.options import choose_settings, parse_given
 
-TUNING_SEED = 1_000_000  # It is added to the first seed, so it is never among those reported.
 MAX_VARIANTS = 256  # in all cells together
 WORKING_TREE = "working tree"  # the one variant of --against, beside its baseline
 Values = dict[str, Any]  # some settings, by name
@@ -31,19 +31,21 @@ class Flags:
     """The FFNs to compare. With neither this nor --vary: swiglu geglu gelu."""
     vary: _Specs = ()
     """Compare the values of other settings, such as kv-heads=1,2,4. Several are crossed."""
-    across: _Specs = field(default=(), kw_only=True)
+    across: _Specs = ()
     """Repeat the comparison at each value of a setting, such as steps=300,1000,3000, and say
     whether its differences hold. Several are crossed."""
     seeds: int = 5
     """Runs of each variant, with seeds counting up from --seed."""
     lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|LR ...")] = ()
-    """Give each variant the best of these learning rates, chosen on a seed of its own. auto
-    searches until the best has a worse one on each side."""
-    against: str | None = field(default=None, kw_only=True)
+    """Give each variant the best of these learning rates, or with auto the best that a search
+    finds. With neither this nor --lr, the baseline's rate is tuned and the others follow it."""
+    against: str | None = None
     """Compare the working tree with other code: a git revision such as HEAD, or a folder."""
-    within: float | None = field(default=None, kw_only=True)
+    within: float | None = None
     """Double the seeds, up to 8 times --seeds, until each variant is better, worse, or equal within
     this margin of loss, such as 0.01."""
+    processes: int | None = None
+    """Runs to train at a time. Without it, one for each core or GPU."""
     out: Path | None = None
     """The comparison's folder. Without it, one under runs/ that is named after the settings."""
 
@@ -160,8 +162,10 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
         raise UserError("--within takes a margin above 0, and needs two --seeds or more")
     if len(choices) < 2 and not flags.against:
         raise UserError("a comparison needs two variants or more, from --ffn, --vary or --against")
-    if not 0 < flags.seeds < TUNING_SEED:
-        raise UserError(f"--seeds must be from 1 to {TUNING_SEED - 1}, not {flags.seeds}")
+    if not 0 < flags.seeds < tuning.SEED:
+        raise UserError(f"--seeds must be from 1 to {tuning.SEED - 1}, not {flags.seeds}")
+    if flags.processes is not None and not 0 < flags.processes <= 1024:
+        raise UserError(f"--processes must be from 1 to 1024, not {flags.processes}")
     if "auto" in flags.lrs and flags.lrs[1:]:
         raise UserError("--lrs takes either auto or learning rates")
     if flags.lrs and "lr" in map(setting_of, vary_specs(flags)):

@@ -1,0 +1,203 @@
+"""The verdicts: each variant against its cell's baseline, and whether that gap changes by cell."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from analysis.comparing.results import (
+    INIT_WEIGHTS,
+    TRAINING_CODE,
+    Cell,
+    Variant,
+    differing_settings,
+)
+from analysis.comparing.statistics import ALPHA, LOOKS, MAX_SEEDS, Paired, holm, verdict_of
+from configs.settings import NEUTRAL, TRAINING_TEXT
+from data.messages import few
+from runtime.store.code import UNRECORDED
+
+UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
+UNDETECTED = "no detectable difference"
+MANY_EPOCHS = 4  # From about here on, small models begin to learn the text by heart.
+EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
+ROUNDING = 0.001  # Two ways to write one function end about this far apart.
+
+
+@dataclass
+class Gap:
+    """A variant's losses minus the baseline's, or one such gap minus another."""
+
+    differences: Paired
+    remark: str = ""  # Before the judging, it is why there can be no verdict.
+    verdict: str = "cannot tell"
+    interval: tuple[float, float] | None = None
+
+    @property
+    def mean(self) -> float | None:
+        return self.differences.mean if self.differences else None
+
+
+@dataclass
+class Trend:
+    variant: str
+    axis: str
+    first: Cell
+    last: Cell
+    change: Gap
+
+
+class Judgement:
+    """One correction covers every test, so with no true difference 5% of reports claim any."""
+
+    def __init__(self, cells: list[Cell], margin: float | None = None, planned_cells: int = 0):
+        self.cells, self.margin = cells, margin
+        self.runs = [run for cell in cells for run in cell.runs]
+        one_tokenizer = len({run.record["tokenizer"] for run in self.runs}) == 1
+        self.metric = "val_loss" if one_tokenizer else "val_bpb"
+        self.unit = UNITS[self.metric]
+        pairs = [(cell, variant) for cell in cells for variant in cell.variants[1:]]
+        self.gaps = {(cell.name, v.name): self._gap(cell.variants[0], v) for cell, v in pairs}
+        self.trends = list(self._trends())
+        gaps, changes = list(self.gaps.values()), [trend.change for trend in self.trends]
+        if margin:  # Each gap at each look gets an equal share of the 5%, and the trends get half.
+            shares = len(cells[0].variants[1:]) * (planned_cells or len(cells))
+            for gap in (gap for gap in gaps if not gap.remark):
+                _judge_within(
+                    gap, margin, ALPHA / shares / len(LOOKS) / (1 + bool(cells[0].labels))
+                )
+            _judge(changes, 2 * len(LOOKS))
+        else:
+            _judge(gaps + changes)
+        for cell, variant in pairs:
+            gap = self.gaps[cell.name, variant.name]
+            if failed := divergences(variant):
+                gap.verdict, gap.remark = "diverged", failed
+            elif not gap.remark and variant.first.tokens_per_parameter < EARLY:
+                gap.remark = "early training"
+        for change in changes:
+            names = {"better": "changes", "worse": "changes", UNDETECTED: "no detectable change"}
+            change.verdict = names.get(change.verdict, change.verdict)
+
+    def _gap(self, baseline: Variant, variant: Variant) -> Gap:
+        differences = variant.losses(self.metric) - baseline.losses(self.metric)
+        too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
+        return Gap(differences, _obstacle(baseline, variant) or too_few)
+
+    def _trends(self) -> Iterator[Trend]:
+        """A number's largest value is set against its smallest, other values against the first."""
+        for axis in self.cells[0].labels:
+            lines = defaultdict(list)  # of the cells that differ in this setting alone
+            for cell in in_order(self.cells, axis):
+                lines[tuple(v for name, v in cell.labels.items() if name != axis)].append(cell)
+            for first, *others in lines.values():
+                for last in others[-1:] if place(first, axis) is not None else others:
+                    for variant in first.variants[1:]:
+                        before, after = (self.gaps[c.name, variant.name] for c in (first, last))
+                        change = Gap(
+                            after.differences - before.differences, before.remark or after.remark
+                        )
+                        yield Trend(variant.name, axis, first, last, change)
+
+    def warnings(self, cell: Cell) -> list[str]:
+        runs, (baseline, *others) = cell.runs, cell.variants
+        sizes = [variant.first.record["parameters"] for variant in cell.variants]
+        stored = (run.record["texts"]["training"] for run in runs)
+        texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
+        old = sum(UNRECORDED in run.versions(TRAINING_CODE) for run in runs)
+        gaps = [self.gaps[cell.name, variant.name].differences for variant in others]
+        found = {
+            f"the runs trained on different texts: {'; '.join(texts)}": len(texts) > 1,
+            f"an earlier release trained {old} of the runs, and did not record its code": old,
+            "a variant has exactly the baseline's losses, so its change took no effect": any(
+                gap and not any(gap.by_seed.values()) for gap in gaps
+            ),
+            "with --allow-future, a lower loss may come from seeing the targets": any(
+                run.settings.get("allow_future") for run in runs
+            ),
+        }
+        starts = filter(None, (_other_start(baseline, variant) for variant in others))
+        return [*unfairness(sizes, max(r.epochs for r in runs)), *filter(found.get, found), *starts]
+
+
+def _judge(gaps: list[Gap], stricter: int = 1) -> None:
+    real = holm([1.0 if gap.remark else stricter * gap.differences.p_value for gap in gaps])
+    for gap, is_real in zip(gaps, real, strict=True):
+        if gap.remark:
+            continue
+        gap.verdict, gap.interval = UNDETECTED, gap.differences.interval()
+        if max(map(abs, gap.interval)) < ROUNDING:
+            gap.remark = f"within {ROUNDING:g}, as for rounding"
+        elif is_real:
+            gap.verdict = "better" if gap.differences.mean < 0 else "worse"
+        elif gap.differences.p_value < ALPHA:
+            gap.remark = f"the interval excludes zero, but not once corrected for {len(gaps)} tests"
+        elif seeds := gap.differences.seeds_needed(len(gaps)):
+            gap.remark = f"if it is as large as it looks, about {seeds} new seeds would settle it"
+        else:
+            gap.remark = f"{MAX_SEEDS:,} seeds would not settle it"
+
+
+def _judge_within(gap: Gap, margin: float, alpha: float) -> None:
+    gap.interval = gap.differences.interval(alpha)
+    gap.verdict = verdict_of(gap.interval, margin) or UNDETECTED
+    how = {"equal": f"within {margin:g}, ", UNDETECTED: "unsettled "}.get(gap.verdict, "")
+    gap.remark = f"{how}at {len(gap.differences)} seeds"
+
+
+def divergences(variant: Variant) -> str:
+    failed = sum(run.diverged for run in variant.runs.values())
+    return f"{failed} of {len(variant.runs)} runs" if failed else ""
+
+
+def _obstacle(baseline: Variant, variant: Variant) -> str:
+    """Why a variant can get no verdict, if it cannot."""
+    if len(variant.texts("held-out") | baseline.texts("held-out")) > 1:
+        return "the held-out texts differ"
+    # Other training text is fair if the settings that name it are what differs.
+    differing = differing_settings([variant.first, baseline.first]).keys() - NEUTRAL
+    ours, theirs = variant.texts("training"), baseline.texts("training")
+    if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not differing & TRAINING_TEXT):
+        return "the training texts differ"
+    if {2, 3} <= {r.record.get("reader") for v in (variant, baseline) for r in v.runs.values()}:
+        return "an earlier release scored the conversations of some runs otherwise"
+    for name in TRAINING_CODE, INIT_WEIGHTS:
+        for runs in variant.runs.values(), baseline.runs.values():
+            if len({version for run in runs for version in run.versions(name)} - {UNRECORDED}) > 1:
+                return f"{name} changed between or during the runs"
+    return "the baseline diverged" if divergences(baseline) else divergences(variant)
+
+
+def _other_start(baseline: Variant, variant: Variant) -> str:
+    """How a variant's first weights differ in size from the baseline's, for the first layer."""
+    ours, theirs = (v.first.record.get("initial_rms", {}) for v in (variant, baseline))
+    found: dict[str, str] = {}
+    for name, rms in ours.items() if theirs else ():
+        short = re.sub(r"^model\.(layers\.\d+\.)?|\.weight$", "", name)
+        if name not in theirs and not short.endswith("gate_proj"):
+            found.setdefault(short, f"{short} is its own, with RMS {rms:g}")
+        elif abs(rms - theirs.get(name, rms)) > 0.1 * max(rms, theirs.get(name, rms)):
+            found.setdefault(short, f"{short} has RMS {rms:g}, not {theirs[name]:g}")
+    return f"{variant.name} starts from other weights: {few([*found.values()], 6)}" * bool(found)
+
+
+def unfairness(parameters: list[int], epochs: float) -> list[str]:
+    spread = max(parameters) / min(parameters) - 1
+    found = {
+        f"the variants' parameters differ by {spread:.1%}, so this also compares size": spread
+        > 0.01,
+        f"the runs train for {epochs:.1f} epochs, so this compares overfitting; give more text or "
+        "fewer --steps": epochs > 1.25 * MANY_EPOCHS,
+    }
+    return [*filter(found.get, found)]
+
+
+def place(cell: Cell, axis: str) -> float | None:
+    """Where a cell stands along a setting that has an order."""
+    if axis == "size":
+        return cell.variants[0].first.record["parameters"]
+    return cell.settings[axis] if type(cell.settings[axis]) in (int, float) else None
+
+
+def in_order(cells: list[Cell], axis: str) -> list[Cell]:
+    return sorted(cells, key=lambda cell: place(cell, axis) or 0)

@@ -1,0 +1,212 @@
+"""A comparison, or one cell of it, as report.md, results.json and loss.png."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from analysis.comparing.judge import EARLY, Judgement, Trend, divergences
+from analysis.comparing.plots import plot
+from analysis.comparing.results import Cell, Result, Variant, differing_settings
+from data.files import PLOT, read_json, replacing, write_whole
+from data.messages import UserError, few, printable
+from runtime.store.run import RUN_FILES, refuse_to_replace
+
+REPORT, RESULTS, TITLE = "report.md", "results.json", "# Comparison\n"
+DIFF_LINES = 400  # the most that a report shows
+
+
+class Commands(NamedTuple):
+    repeat: str
+    longer: str = ""  # one to which `--across steps=...` can be added
+    diff: str = ""  # of the code, for --against
+
+
+def check_folder(out: Path) -> None:
+    """A report may replace only another report."""
+    try:
+        ours = "baseline" in read_json(out / RESULTS)
+        ours = ours and (out / REPORT).read_bytes().startswith(TITLE.encode())
+    except (OSError, UserError):
+        ours = False
+    refuse_to_replace(out, *(set(RUN_FILES) - {PLOT}), *(() if ours else (REPORT, RESULTS, PLOT)))
+
+
+def literal(value: object) -> str:
+    """Markdown that shows a user's text as it is."""
+    text = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    special = r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)"
+    return re.sub(special, r"\\\g<0>", printable(" ".join(text.split())))
+
+
+def markdown_table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
+
+
+def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[str, Any]:
+    """A variant's figures, for results.json and for its row of the table."""
+    runs, record = variant.runs.values(), variant.first.record
+    figures = {
+        "name": variant.name,
+        "parameters": record["parameters"],
+        "ffn_width": record["ffn_width"],
+        "lr": variant.first.settings["lr"],
+        "trials": {lr: x if x < math.inf else None for lr, x in sorted(variant.trials.items())},
+        "tokens_per_s": variant.tokens_per_s,
+        "seeds": list(variant.runs),
+        "runs": [Path(os.path.relpath(r.folder.resolve(), out.resolve())).as_posix() for r in runs],
+        "val_loss": [run.final("val_loss") for run in runs],
+        "val_bpb": [run.final("val_bpb") for run in runs],
+    }
+    if gap := variant is not cell.variants[0] and judged.gaps[cell.name, variant.name]:
+        figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.verdict}
+        figures |= {"remark": gap.remark, "step_time": variant.step_time}
+    return figures
+
+
+def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
+    header = "variant", "parameters", "learning rate", "tokens/s", "held-out loss", "difference"
+    rows = [[*cells[0].labels, *header, "95% interval", "verdict"]]
+    for cell in cells:
+        for variant in cell.variants:
+            figures, losses = entry(judged, cell, variant, out), variant.losses(judged.metric)
+            verdict = figures.get("verdict", "diverged" if divergences(variant) else "baseline")
+            remark = figures.get("remark", divergences(variant))
+            row = [
+                *map(literal, [*cell.labels.values(), variant.name]),
+                f"{figures['parameters']:,}",
+                f"{figures['lr']:g}",
+                f"{variant.tokens_per_s:,.0f}" if variant.tokens_per_s else "",
+                (f"{losses.mean:.4f}" if losses else "")
+                + (f" ± {losses.deviation:.4f}" if len(losses) > 1 else ""),
+                "" if figures.get("difference") is None else f"{figures['difference']:+.4f}",
+                "{:+.4f} to {:+.4f}".format(*figures["interval"])
+                if figures.get("interval")
+                else "",
+                f"{verdict} ({remark})" if remark else verdict,
+            ]
+            rows.append(row)
+    return markdown_table(rows)
+
+
+def sentence(trend: Trend) -> str:
+    first, last, change = trend.first, trend.last, trend.change
+    fixed = "".join(f", at {n}={v}" for n, v in first.labels.items() if n != trend.axis)
+    start = f"Across {trend.axis}{fixed}, {trend.variant} minus {first.variants[0].name}"
+    if not change.interval:
+        return f"{start} cannot be judged: {change.remark}."
+    finding = "changes" if change.verdict == "changes" else "shows no detectable change"
+    span = f"from {first.labels[trend.axis]} to {last.labels[trend.axis]}"
+    moved = "{:+.4f} (95% interval {:+.4f} to {:+.4f})".format(
+        change.differences.mean, *change.interval
+    )
+    return f"{start} {finding}: {span} it moves by {moved}."
+
+
+def describe_setup(runs: list[Result]) -> dict[str, str]:
+    """What the runs were, so that the report stands alone."""
+
+    def each(values: Iterable[object]) -> str:
+        return ", ".join(dict.fromkeys(str(value or "not recorded") for value in values))
+
+    def span(values: list[float], form: str) -> str:
+        return " to ".join(
+            dict.fromkeys(format(value, form) for value in (min(values), max(values)))
+        )
+
+    def text(run: Result) -> str:
+        names = few(run.settings["data"], 3) or "the standard library of Python"
+        form = "{training[size]:,} bytes, digest {training[digest]:.8}; {held-out[size]:,} held out"
+        return f"{names} ({form.format(**run.record['texts'])})"
+
+    return {
+        "text": each(map(text, runs)),
+        "tokens": span([run.tokens for run in runs], ","),
+        "tokens for each parameter": span([run.tokens_per_parameter for run in runs], ".1f"),
+        "epochs": span([run.epochs for run in runs], ".2f"),
+        **{name: each(run.settings[name] for run in runs) for name in ("optimizer", "precision")},
+        **{name: each(run.record.get(name) for run in runs) for name in ("hardware", "version")},
+        "commit": each((run.record.get("commit") or "")[:12] for run in runs),
+    }
+
+
+def _if_early(runs: list[Result], commands: Commands) -> str:
+    longest = max(runs, key=lambda run: run.tokens_per_parameter)
+    if longest.tokens_per_parameter >= EARLY:
+        return ""
+    factor = max(4, 1.05 * EARLY / longest.tokens_per_parameter)
+    steps = longest.settings["steps"]
+    more = [int(float(f"{steps * factor**power:.2g}")) for power in (0.5, 1)]
+    early = f"Under {EARLY} tokens for each parameter, a verdict is about early training. To check"
+    if commands.longer:
+        return f"{early}:\n\n    {commands.longer} --across steps={steps},{more[0]},{more[1]}"
+    return f"{early}, compare at about {more[1]:,} steps too."
+
+
+def _quoted_diff(diff: str) -> str:
+    lines = printable(diff.expandtabs()).splitlines()
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", diff))])
+    more = f"\n\nIt has {len(lines) - DIFF_LINES:,} more lines." if lines[DIFF_LINES:] else ""
+    return "\n".join(["The edit:\n", f"{fence}diff", *lines[:DIFF_LINES], fence]) + more
+
+
+def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | None = None) -> str:
+    """Write the three files, for all cells or `only` one, and return the report's text."""
+    cells, trends = ([only], []) if only else (judged.cells, judged.trends)
+    runs, baseline = [run for cell in cells for run in cell.runs], cells[0].variants[0].name
+    differing, setup = differing_settings(runs), describe_setup(runs)
+    notes = [f"{cell.name}: " * bool(cells[1:]) + note for cell in cells for note in cell.notes]
+    warnings = list(dict.fromkeys(line for cell in cells for line in judged.warnings(cell)))
+    listed = (f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items())
+    paragraphs = [
+        table(judged, cells, out),
+        *(literal(sentence(trend)) for trend in trends),
+        f"Loss is in {judged.unit} at the last step, as mean ± deviation over seeds.\n"
+        f"A difference is the variant minus {literal(baseline)}, paired by seed; "
+        "below zero is better.\n"
+        + (
+            "The intervals and the verdicts are corrected for all tests and looks."
+            if judged.margin
+            else "Each interval stands alone; the verdicts are corrected for the number of tests.\n"
+            "They do not allow for raising --seeds after a look. --within MARGIN does."
+        ),
+        f"The runs differ in: {'; '.join(listed) or 'no setting'}.",
+        *map(literal, notes),
+        *(f"Warning: {literal(warning)}." for warning in warnings),
+        _if_early(runs, commands),
+        "\n".join(f"- {name}: {literal(value)}" for name, value in setup.items()),
+        commands.diff and _quoted_diff(commands.diff),
+        f"To repeat it:\n\n    {commands.repeat}",
+    ]
+    results: dict[str, Any] = {"baseline": baseline, "metric": judged.metric}
+    entries = [[entry(judged, cell, variant, out) for variant in cell.variants] for cell in cells]
+    if only or not cells[0].labels:
+        results["variants"] = entries[0]
+    else:
+        results["cells"] = [
+            {"settings": cell.settings, "folder": cell.folder.name, "variants": variants[1:]}
+            for cell, variants in zip(cells, entries, strict=True)
+        ]
+        results["trends"] = [
+            {
+                "variant": t.variant,
+                "across": t.axis,
+                "finding": t.change.verdict,
+                "sentence": sentence(t),
+            }
+            for t in trends
+        ]
+    results |= {"differing_settings": differing, "warnings": warnings, "notes": notes}
+    results["setup"] = setup | {"command": commands.repeat}
+    body = "\n\n".join(filter(None, paragraphs))
+    out.mkdir(parents=True, exist_ok=True)
+    write_whole(out / RESULTS, json.dumps(results, indent=2) + "\n")
+    write_whole(out / REPORT, f"{TITLE}\n{body}\n\n![The differences]({PLOT})\n")
+    with replacing(out / PLOT) as path:
+        plot(judged, cells, path)
+    return body
