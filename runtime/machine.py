@@ -5,7 +5,7 @@ import os
 # A CPU thread that waits for the others spins this often before it sleeps. With torch's default,
 # one busy program beside it leaves training a fifth of its speed. torch reads it once, on import.
 if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
-    os.environ["GOMP_SPINCOUNT"] = "1000"
+    os.environ["GOMP_SPINCOUNT"] = "2000"
     import torch
 
     del os.environ["GOMP_SPINCOUNT"]

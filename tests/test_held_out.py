@@ -40,7 +40,7 @@ def parts(*documents, held=(), **flags):
         sources = [folder / "a.txt"], [folder / "b.txt"] * bool(held)
         notes = read_and_split(*sources, chosen, choose_reader(chosen), folder)["notes"]
         texts = (
-            (folder / part).read_bytes().replace(b"\xff", b"\n").decode()
+            (folder / part).read_bytes().replace(b"\xff", b"\n\n").decode()
             for part in ("train", "val")
         )
         return *texts, " ".join(notes)
@@ -218,7 +218,7 @@ def test_a_text_on_one_line_keeps_its_split_when_more_goes_in_front():
 def test_a_passage_is_never_joined_to_another_document():
     documents = ["".join(lines(900, seed)).replace(" ", mark) for seed, mark in enumerate("-+/")]
     held = parts(*documents)[1].split("\n\n")  # Each document's passages follow a boundary.
-    assert [len(set(part) & set("-+/")) for part in held] == [1, 1, 1]
+    assert [len(set(part) & set("-+/")) for part in held[1:]] == [1, 1, 1]
 
 
 def test_fine_tuning_on_the_same_text_keeps_the_val_data(text):
