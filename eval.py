@@ -13,12 +13,12 @@ import tyro
 
 from analysis import summary
 from analysis.inspection import MAX_TOKENS, inspect
-from analysis.page import HEAD, make_page
+from analysis.page import make_page
 from analysis.yardsticks import yardsticks
 from configs.settings import Device, Precision, Settings, parse
 from data.batches import Tokens
 from data.corpus import Corpus, prepare, prepare_again
-from data.files import BEST, CONFIG, LAST, write_whole
+from data.files import BEST, CONFIG, LAST, PAGE, is_ids, write_whole
 from data.messages import UserError, command, note, progress
 from runtime.store.checkpoint import Checkpoint, locate
 from runtime.store.run import read_record, read_run_settings
@@ -38,6 +38,8 @@ class Flags:
     """Where a table's text is: a column's name or number, or a dotted path."""
     split_on: str | None = None
     """Start a document at each of these. Without it, as the run did."""
+    keep_marker: bool = False
+    """Keep the text of --split-on, as the beginning of each document."""
     encoding: str = "utf-8"
     """The encoding of the text files."""
     max_bytes: int | None = None
@@ -78,7 +80,10 @@ def _settings(flags: Flags, opened: Checkpoint) -> Settings:
     if flags.data:
         reading = {
             "text_field": flags.text_field,
-            "split_on": flags.split_on or settings.split_on,
+            "split_on": flags.split_on or (None if is_ids(flags.data[0]) else settings.split_on),
+            "keep_marker": flags.keep_marker
+            if flags.split_on
+            else settings.keep_marker and not is_ids(flags.data[0]),
             "encoding": flags.encoding,
             "max_bytes": flags.max_bytes,
         }
@@ -128,7 +133,7 @@ def evaluate(flags: Flags) -> dict[str, float]:
 def explain(flags: Flags, path: Path) -> None:
     if flags.json or (flags.data and flags.text is not None):
         raise UserError("--explain takes no --json, and only one of --text and --data")
-    if path.exists() and not path.read_bytes().startswith(HEAD.encode()):
+    if path.exists() and not path.read_bytes().startswith(PAGE.encode()):
         raise UserError(f"{path} would be lost; choose another name for --explain")
     device = machine.choose_device(flags.device)
     names = [flags.model, *filter(None, [flags.beside])]

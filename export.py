@@ -67,9 +67,13 @@ def add_shape(writer: "GGUFWriter", config: ModelConfig) -> None:
 def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
     from gguf import TokenType
 
+    template = tokenizer.template
     # transformers saves our tokenizer again without its tokenizer.model, but keeps this mark.
     if b"trained_by_nanoglu" in tokenizer.files.get("tokenizer_config.json", b""):
         pieces = [tokenizer.piece(i).replace(" ", SPACE) for i in range(tokenizer.size)]
+        # llama.cpp takes a special token's name in a prompt for that token, and we for text.
+        for token, name in enumerate(["<|nanoglu:unk|>", "<|nanoglu:end|>"]):
+            template, pieces[token] = template.replace(pieces[token], name), name
         kinds = [TokenType.UNKNOWN, TokenType.CONTROL] + [TokenType.BYTE] * 256
         kinds += [TokenType.NORMAL] * (len(pieces) - RESERVED)
         writer.add_tokenizer_model("llama")
@@ -96,17 +100,21 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
         writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_token_list(pieces)
     writer.add_token_types(kinds)
-    writer.add_bos_token_id(tokenizer.bos)
+    # llama.cpp puts BOS before a prompt, so that is what sample.py puts there.
+    line_end = None if template else tokenizer.line_end
+    writer.add_bos_token_id(tokenizer.bos if line_end is None else line_end)
     writer.add_eos_token_id(tokenizer.eos)
     others = tokenizer.ends[1:]
     for add, token in zip([writer.add_eot_token_id, writer.add_eom_token_id], others, strict=False):
         add(token)
     if others[2:]:
         note(f"GGUF has room for three end tokens, so it lacks those with the ids {others[2:]}")
-    if template := tokenizer.template:
+    if template:
         writer.add_chat_template(template)
-    begins = tokenizer.uses_bos and not template  # a template writes its own
-    writer.add_add_bos_token(begins or tokenizer.encode("") == [tokenizer.bos])
+    begins = (tokenizer.uses_bos or line_end is not None) and not template  # That writes its own.
+    writer.add_add_bos_token(begins := begins or tokenizer.encode("") == [tokenizer.bos])
+    if not begins and not template:
+        note("this model has no token to begin a text with, so llama.cpp needs a prompt for it")
 
 
 def is_smollm_tokenizer(stored: dict) -> bool:

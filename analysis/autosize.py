@@ -11,7 +11,7 @@ from configs.settings import Settings
 from data.corpus import prepare
 from data.messages import note
 from data.preview import preview
-from data.readers.download import Dropped
+from data.readers.download import Unreachable
 from data.tokenizer import Tokenizer
 from runtime import machine
 from runtime.shortcuts import as_scored
@@ -83,7 +83,7 @@ class Planner:
         settings = replace(self.settings, fit_vocab=self.fits_vocabulary)
         settings.check()
         if settings.dry_run:
-            with suppress(Dropped):  # the dry run will say so
+            with suppress(Unreachable):  # the dry run will say so
                 seen = preview(settings, self.tokenizer)
                 self.text_tokens = seen.tokens if seen.whole else math.inf
                 self.vocab_size = seen.vocab_size

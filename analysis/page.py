@@ -9,11 +9,9 @@ from html import escape
 from torch import Tensor
 
 from analysis.inspection import NEARLY_SHUT, Gate, Inspection, Token, side_by_side
+from data.files import PAGE
 from data.messages import count, printable
 
-HEAD = (
-    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="nanoglu">'
-)
 ORANGE, BLUE = "230 97 1", "33 113 181"
 WORST = 12  # nats, at which a token's colour is at its fullest
 # Every rule stands under one class, so that the page leaves a notebook's own style alone.
@@ -163,7 +161,7 @@ class Page:
     @property
     def html(self) -> str:
         return (
-            f'{HEAD}<meta name="viewport" content="width=device-width"><title>{self.title}</title>'
+            f'{PAGE}<meta name="viewport" content="width=device-width"><title>{self.title}</title>'
             f"{self._repr_html_()}</html>\n"
         )
 

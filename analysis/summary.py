@@ -13,7 +13,7 @@ from data.corpus import Corpus, prepare
 from data.files import cache_folder
 from data.messages import count, note, printable, short
 from data.preview import Preview, preview
-from data.readers.download import Dropped, Refused
+from data.readers.download import Unreachable
 from model import ModelConfig
 from runtime import machine
 from runtime.shortcuts import as_scored
@@ -79,9 +79,7 @@ def _quoted(shapes: str, document: str) -> str:
 def _preview(settings: Settings) -> Preview:
     try:
         return preview(settings, named_tokenizer(settings))
-    except Dropped as error:  # a plan may be made where the text is out of reach
-        if isinstance(error, Refused):
-            raise
+    except Unreachable as error:  # A plan may be made where the text is out of reach.
         return Preview(f"not seen: {error}", "", [], 0, False, settings.vocab_size)
 
 

@@ -79,13 +79,15 @@ class Settings(ModelConfig):
     # The text
     data: tuple[str, ...] = ()
     """Files, folders, archives, globs, URLs, or Hub datasets as owner/name[:config[:split]].
-    Without it, the source of Python's standard library."""
+    Token ids come as .bin or .npy. Without it, the source of Python's standard library."""
     val_data: tuple[str, ...] = ()
     """Held-out text. Without it, 10% of --data is split off."""
     text_field: str | None = None
     """Where a table's text is: a column's name or number, or a dotted path such as data.text."""
     split_on: str | None = None
-    """Start a document at each of these, such as a newline (\\n) or <|endoftext|>."""
+    """Start a document at each of these, such as a newline (\\n). <|endoftext|> always does."""
+    keep_marker: bool = False
+    """Keep the text of --split-on, as the beginning of each document."""
     encoding: str = "utf-8"
     """The encoding of the text files."""
     max_bytes: int | None = limited(None, least=1)
@@ -100,8 +102,8 @@ class Settings(ModelConfig):
     fit_vocab: bool = False
     """Learn fewer than --vocab-size tokens from a text that is small enough to overfit them."""
     tokenizer: str = "bpe"
-    """bpe learns --vocab-size tokens, chars has one for each character, and a run, checkpoint
-    folder or Hub name uses that model's."""
+    """bpe learns --vocab-size tokens, chars has one for each character. Or else it is a
+    tokenizer.json, a sentencepiece .model, or a model's folder or Hub name."""
 
     # The optimization
     steps: int = limited(500, least=1, most=10**12)
@@ -239,6 +241,8 @@ class Settings(ModelConfig):
                     raise UserError(f"{flag(name)} cannot be empty")
                 if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
                     raise UserError(f"{flag(name)} {text} is not UTF-8 text; rename it")
+        if self.keep_marker and not self.split_on:
+            raise UserError("--keep-marker needs --split-on")
         if self.ffn not in FFNS:
             raise UserError(f"--ffn {self.ffn} is not one of {listed(FFNS)}")
         if any(a >= b for a, b in pairwise([0, *self.milestones, 2**64])):
@@ -270,7 +274,7 @@ class Settings(ModelConfig):
 TYPES = {name: kind for name, kind in typing.get_type_hints(Settings).items() if name != "norm_eps"}
 ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by an edit of model.py
 # Groups of settings, by what they decide.
-TRAINING_TEXT = {"data", "text_field", "split_on", "encoding", "max_bytes"}
+TRAINING_TEXT = {"data", "text_field", "split_on", "keep_marker", "encoding", "max_bytes"}
 TEXT = TRAINING_TEXT | {"val_data", "val_bytes", "hold_out"}
 NEUTRAL = {"out", "log_every", "eval_every", "save_every", "keep_every", "log_with", "dry_run"}
 NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size"}  # These leave the result alone.

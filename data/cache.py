@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
@@ -37,7 +36,7 @@ def key(*parts: object) -> str:
     return hashlib.sha256(json.dumps([2, parts]).encode()).hexdigest()[:32]
 
 
-def _stamp(path: Path) -> list[int]:
+def stamp(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -51,8 +50,7 @@ def _checksum(path: Path) -> list[int]:
 
 
 def _seal(path: Path, checksum: list[int]) -> None:
-    with TemporaryDirectory(dir=path.parent) as scratch:  # Other processes may be doing the same.
-        write_whole(Path(f"{path}.seal"), json.dumps([checksum, _stamp(path)]), Path(scratch))
+    write_whole(Path(f"{path}.seal"), json.dumps([checksum, stamp(path)]))
 
 
 def is_intact(path: Path) -> bool:
@@ -60,8 +58,8 @@ def is_intact(path: Path) -> bool:
     if not (path.exists() and Path(f"{path}.seal").exists()):
         return False
     with suppress(ValueError, TypeError):
-        checksum, stamp = json.loads(Path(f"{path}.seal").read_bytes())
-        if (large := path.stat().st_size > 2**25) and stamp == _stamp(path):
+        checksum, before = json.loads(Path(f"{path}.seal").read_bytes())
+        if (large := path.stat().st_size > 2**25) and before == stamp(path):
             return True
         if checksum == _checksum(path):
             if large and os.access(path.parent, os.W_OK):
@@ -79,7 +77,8 @@ class CachedText:
         self.settings, self.reader, self.folder = settings, reader, cache_folder()
         self.read_and_split = read
         how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-        options = [*how, settings.split_on, settings.hold_out, reader.old, code_digest()]
+        options = [*how, settings.split_on, settings.keep_marker, settings.hold_out]
+        options += reader.rules, code_digest()
         # What --prepare-only made is also found by the sources' paths, absolute or relative.
         whole = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
         forms = whole, [[*map(_relative, names)] for names in whole]
@@ -91,9 +90,9 @@ class CachedText:
             for source in sources:
                 stamps.append(hide_secrets(str(source)))
                 for path in reader.local_files(source):
-                    stamps.append([str(path), *(stamp := _stamp(path))])
-                    newest = max(newest, stamp[-1])
-            loose = [getattr(source, "is_loose", False) for source in sources]
+                    stamps.append([str(path), *stamp(path)])
+                    newest = max(newest, stamp(path)[-1])
+            loose = [source in reader.loose for source in sources]
             self.key = key(stamps, len(self.train), loose, options)
             # A file written a moment ago may change again within a tick of its disk's clock.
             self.index_keys = [self.key] * (time.time() - newest / 1e9 > 2)
@@ -117,8 +116,7 @@ class CachedText:
         try:
             self.scratch.mkdir(exist_ok=True)
             self.index = read_json(path) if is_intact(path) else {}
-            with self.reader.downloading_to(self.folder / f"{self.key}.partial"):
-                yield self
+            yield self
         except OSError as error:
             error.filename = error.filename or (error.errno and str(self.scratch))
             raise

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -14,8 +14,8 @@ import numpy as np
 from data import text
 from data.batches import Text, Tokens, token_type
 from data.cache import CachedText, code_digest, is_intact, key
-from data.files import cache_folder
-from data.messages import UserError, count, few, hide_secrets, note, progress
+from data.files import cache_folder, is_ids
+from data.messages import UserError, count, few, hide_secrets, note, progress, unescape
 from data.tokenizer import OwnTokenizer, Tokenizer
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ class Corpus:
     val: Tokens
     chats: bool = False  # whether it has conversations
     code: str = ""  # the digest of the code that made the token files
+    digest: str = ""  # and of the tokenizer that did
     notes: list[str] = field(default_factory=list)  # what was left out, skipped or capped
+    rules: int = text.RULES  # by which the text was read
     shapes: str = "as the run stored it"  # the files, columns or shapes that were read
 
     @property
@@ -55,10 +57,14 @@ class Corpus:
 
 
 def prepare(
-    settings: "Settings", tokenizer: Tokenizer | None = None, *, old_reader: bool = False
+    settings: "Settings", tokenizer: Tokenizer | None = None, rules: int = text.RULES
 ) -> Corpus:
     """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached."""
-    reader = choose_reader(settings, old_reader)
+    if rules == text.RULES and any(map(is_ids, settings.data + settings.val_data)):
+        from data.readers.tokens import open_ids
+
+        return Corpus(**open_ids(settings, tokenizer))
+    reader = choose_reader(settings, rules)
     with CachedText(settings, reader, find_sources, read_and_split).locked() as cache:
         summary = cache.index or cache.read  # The text is read only if the cache lacks something.
         texts = {name: Text(**values) for name, values in summary["texts"].items()}
@@ -76,40 +82,53 @@ def prepare(
             from data.chat import packing, template
 
             tokenizer, write = template.for_conversations(tokenizer), packing.tokenize
-        for part, content in texts.items():
-            name = _token_file(content, tokenizer, chats, code_digest()).name
-            cache.get(name, partial(write, cache.scratch / part, tokenizer))
+        paths = [_token_file(t, tokenizer, chats, code_digest()) for t in texts.values()]
+        for part, path in zip(texts, paths, strict=True):
+            cache.get(path.name, partial(write, cache.scratch / part, tokenizer))
         cache.write_index(summary)
     notes += template.describe_ignored(tokenizer, summary["messages"]) if chats else []
-    train, val = (_open(content, tokenizer, chats, code_digest()) for content in texts.values())
-    return Corpus(tokenizer, train, val, chats, code_digest(), notes, summary["shapes"])
+    train, val = map(partial(_open, tokenizer, chats), paths, texts.values())
+    return Corpus(
+        tokenizer,
+        train,
+        val,
+        chats,
+        code_digest(),
+        tokenizer.digest,
+        notes,
+        rules,
+        summary["shapes"],
+    )
 
 
 def prepare_again(
     settings: "Settings", tokenizer: Tokenizer | None, record: dict[str, Any], reread: bool = False
 ) -> Corpus:
     """The corpus of the run whose run.json is `record`. While it is cached, no text is read."""
-    reader = record.get("reader", 1)  # 1 is the first release's, and 3 is for conversations.
-    texts, chats = [Text(**values) for values in record["texts"].values()], reader == 3
-    code = record.get("data_code", "")
-    if tokenizer and record.get("tokenizer") and not reread:  # Its checkpoint may have added BOS.
-        tokenizer.digest = record["tokenizer"]
-    if (
-        tokenizer
-        and not reread
-        and all(is_intact(_token_file(t, tokenizer, chats, code)) for t in texts)
-    ):
-        train, val = (_open(content, tokenizer, chats, code) for content in texts)
-        return Corpus(tokenizer, train, val, chats, code)
-    corpus = prepare(settings, tokenizer, old_reader=reader == 1)
-    if corpus.chats and reader == 2 and (not tokenizer or tokenizer.template):
+    rules, code = record.get("reader", 1), record.get("data_code", "")
+    texts = [Text(**values) for values in record["texts"].values()]
+    chats = record.get("conversations", rules == 3)
+    if tokenizer and not reread:  # The record has its digest from before a checkpoint added BOS.
+        digest = record.get("tokenizer") or tokenizer.digest
+        paths = [_token_file(t, tokenizer, chats, code, digest) for t in texts]
+        if all(map(is_intact, paths)):
+            train, val = map(partial(_open, tokenizer, chats), paths, texts)
+            return Corpus(tokenizer, train, val, chats, code, digest, rules=rules)
+    try:
+        corpus = prepare(settings, tokenizer, rules)
+    except text.Unclear as error:  # Earlier rules guessed the column. The digest tells which.
+        for choice in () if settings.text_field else error.choices:
+            with suppress(UserError):
+                return prepare_again(replace(settings, text_field=choice), tokenizer, record, True)
+        raise
+    if corpus.chats and rules == 2 and (not tokenizer or tokenizer.template):
         note("this run began under an earlier reading of conversations, so its scores may shift")
         return corpus
     for name, before in record["texts"].items():
         if before != (now := corpus.texts[name]):
             names = settings.val_data if name == "held-out" and settings.val_data else settings.data
             origin = few([*map(hide_secrets, names)]) or "the standard library"
-            form = "{size:,} bytes in {documents:,} documents (hash {digest:.8})"
+            form = "of size {size:,} in {documents:,} documents (hash {digest:.8})"
             raise UserError(
                 f"the {name} text from {origin} has changed: it was {form.format(**before)} and is "
                 f"{form.format(**now)}; to train on other text, start a new run with --init-from"
@@ -117,14 +136,15 @@ def prepare_again(
     return corpus
 
 
-def _token_file(content: Text, tokenizer: Tokenizer, chats: bool, code: str) -> Path:
-    vocabulary: list[object] = [tokenizer.digest, tokenizer.bos, tokenizer.eos]
+def _token_file(
+    content: Text, tokenizer: Tokenizer, chats: bool, code: str, digest: str | None = None
+) -> Path:
+    vocabulary: list[object] = [digest or tokenizer.digest, tokenizer.bos, tokenizer.eos]
     vocabulary += [tokenizer.template, tokenizer.ends, "in segments"] * chats
     return cache_folder() / f"{key(content.digest, vocabulary, *filter(None, [code]))}.tokens"
 
 
-def _open(content: Text, tokenizer: Tokenizer, chats: bool, code: str) -> Tokens:
-    path = _token_file(content, tokenizer, chats, code)
+def _open(tokenizer: Tokenizer, chats: bool, path: Path, content: Text) -> Tokens:
     if chats:
         from data.chat.packing import Packed
 
@@ -132,21 +152,24 @@ def _open(content: Text, tokenizer: Tokenizer, chats: bool, code: str) -> Tokens
     return Tokens(path, tokenizer.size, content)
 
 
-def choose_reader(settings: "Settings", old: bool = False) -> text.Reader:
-    if all(map(text.is_plain, settings.data + settings.val_data)) and not settings.split_on:
-        return text.Reader(settings.encoding, old)
+def choose_reader(settings: "Settings", rules: int = text.RULES) -> text.Reader:
+    marker = unescape(settings.split_on or "")
+    how = settings.encoding, settings.text_field, marker, settings.keep_marker, rules
+    if all(map(text.is_plain, settings.data + settings.val_data)) and not settings.text_field:
+        return text.Reader(*how)
     from data.readers.sources import AnyReader
 
-    return AnyReader(settings.encoding, settings.text_field, settings.split_on, old)
+    return AnyReader(*how)
 
 
 def find_sources(settings: "Settings", reader: text.Reader) -> tuple[list, list, list[str]]:
     """The sources of the training text, those of --val-data, and notes on them."""
 
     def identity(source: text.Source) -> object:
-        return source.resolve() if isinstance(source, Path) and not reader.old else source
+        return source.resolve() if isinstance(source, Path) and reader.rules > 1 else source
 
     named, val = reader.find(settings.data), reader.find(settings.val_data)
+    reader.check(named + val)
     held, notes = set(map(identity, val)), reader.take_notes()
     train = [source for source in named if not held or identity(source) not in held]
     if named and not train:
@@ -169,7 +192,7 @@ def read_and_split(
         text.split(given, [], held, kept)
         text.split(whole, [], kept, folder / "nothing", mixing=by_content)
         capped, unseen = given.capped, text.without_shared(held.read_bytes(), kept)
-    if given and by_content and len(unseen) < 0.05 * given.size:
+    if given and (by_content or reader.rules == text.RULES) and len(unseen) < 0.05 * given.size:
         given = None
         notes.append("--val-data is a copy of text in --data, so a part of --data is held out")
     if not given:
@@ -182,8 +205,10 @@ def read_and_split(
         raise UserError("no text is left to train on; give more text")
     if shared := held.stat().st_size - len(unseen):
         share = max(0.001, shared / held.stat().st_size)
-        left_out = by_content and unseen and held.write_bytes(unseen)
-        fate = "so that part is not scored" if left_out else "which flatters the held-out loss"
+        fate = "which flatters the held-out loss"
+        if by_content and unseen:
+            held.write_bytes(unseen)
+            fate = "so that part is not scored"
         notes.append(f"{share:.1%} of the held-out text is also in the training text, {fate}")
     skipped = whole.skipped + (given.skipped if given else 0)
     unread = f"; nothing was read of {few(whole.unread)}" * bool(whole.unread)
@@ -194,7 +219,7 @@ def read_and_split(
     }
     return reader.summary() | {
         "texts": {path.name: asdict(text.describe(path)) for path in (kept, held)},
-        "notes": [*reader.take_notes(), *whole.remarks, *filter(remarks.get, remarks), *notes],
+        "notes": [*reader.take_notes(), *filter(remarks.get, remarks), *notes],
         "conversations": whole.conversations + (given.conversations if given else 0),
     }
 

@@ -19,6 +19,10 @@ from data.messages import UserError
 # What a run's folder holds.
 CONFIG, RECORD, LOG, SAMPLES = "config.toml", "run.json", "metrics.jsonl", "samples.txt"
 BEST, LAST, BOARD, PLOT, LOCK = "best", "last", "tensorboard", "loss.png", ".lock"
+# How a page of eval.py --explain begins.
+PAGE = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="nanoglu">'
+)
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -40,6 +44,11 @@ def cores() -> int:
 
 def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
+
+
+def is_ids(name: str) -> bool:
+    """Whether a source is token ids that were made elsewhere."""
+    return (name.partition("?")[0] if is_url(name) else name).lower().endswith((".bin", ".npy"))
 
 
 def is_hub_name(name: str) -> bool:
@@ -64,7 +73,7 @@ def absolute(name: str) -> str:
 @contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
-    partial = (scratch or path.parent) / f".{path.name}.partial"
+    partial = (scratch or path.parent) / f".{path.name}.{os.getpid()}.partial"
     try:
         yield partial
         with partial.open("rb+") as file:

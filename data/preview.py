@@ -1,4 +1,4 @@
-"""A quick look at a text, for a dry run: it reads the beginning and leaves nothing in the cache."""
+"""A quick look at a text, for a dry run: it reads the beginning and caches no tokens."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from data import text
 from data.chat.conversations import messages_of
-from data.corpus import choose_reader, find_sources, train_tokenizer
+from data.corpus import choose_reader, find_sources, prepare, train_tokenizer
+from data.files import is_ids
 from data.messages import UserError
 from data.tokenizer import Tokenizer
 
@@ -27,6 +28,12 @@ class Preview(NamedTuple):
 
 
 def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
+    if any(map(is_ids, settings.data + settings.val_data)):
+        corpus = prepare(settings, tokenizer)
+        shown = corpus.tokenizer.decode(corpus.train.read(0, min(200, corpus.train.count)))
+        return Preview(
+            corpus.shapes, shown, corpus.notes, corpus.train.count, True, corpus.tokenizer.size
+        )
     reader = choose_reader(settings)
     found, _, notes = find_sources(settings, reader)
     limit = LOCAL if all(map(reader.local_files, found)) else REMOTE
@@ -56,5 +63,5 @@ def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
     shown = first.decode(errors="ignore")
     if shown.startswith("\0") and len(first) < SAMPLE:
         shown = "\n".join(f"{m['role']}: {m['content']}" for m in messages_of(shown))
-    notes += reader.take_notes() + read.remarks
+    notes += reader.take_notes()
     return Preview(reader.summary()["shapes"], shown, notes, tokens, whole, vocab_size)

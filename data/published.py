@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from data.messages import UserError
@@ -23,7 +23,7 @@ class PublishedTokenizer(Tokenizer):
         self.inner.no_padding()
         config = json.loads(files.get("tokenizer_config.json", "{}"))
         self.inner.encode_special_tokens = config.get("split_special_tokens", False)
-        self.size = self.inner.get_vocab_size()
+        self.size = max(self.inner.get_vocab().values()) + 1
 
     def with_files(self, files: dict[str, bytes]) -> Tokenizer:
         return PublishedTokenizer(self.files | files, self.bos, self.eos)
@@ -37,6 +37,9 @@ class PublishedTokenizer(Tokenizer):
         lead, *encoded = self.inner.encode_batch_fast(["a", *led], add_special_tokens=False)
         pairs = zip(texts, encoded, strict=True)
         return [e.ids[len(lead) :] if text.startswith(" ") else e.ids for text, e in pairs]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.inner.decode([*map(int, ids)])
 
     def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
         # Each character is decoded after the same letter, so that bytes which are not UTF-8 spoil

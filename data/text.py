@@ -4,9 +4,11 @@ Between the steps, a text is one UTF-8 file with the byte 0xFF, which UTF-8 neve
 document. A document that begins with NUL is a conversation, and is never cut.
 """
 
+import codecs
 import glob
 import hashlib
 import heapq
+import io
 import math
 import os
 import random
@@ -14,10 +16,13 @@ import re
 import sysconfig
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import IO, TextIO
 
 import numpy as np
 
@@ -28,6 +33,10 @@ Source = Path | str  # a local file, or else a URL or a dataset's name
 Chunk = tuple[bool, bytes]  # whether it starts a document, and some UTF-8
 
 BOUNDARY, MARKER = b"\xff", "<|endoftext|>"
+PLAIN = "the plain text"
+# The version of the rules by which text is read. A stored run is read again by its own: 1 is the
+# first release's. Up to 3, MARKER is text and each item of a list is a document.
+RULES = 4
 CHUNK = 2**20  # bytes that are read at a time
 MANY_DOCUMENTS = 20
 STRETCH = 4096  # characters that the tokenizer takes at a time
@@ -40,6 +49,27 @@ Span = tuple[int, int]  # where some bytes of the gathered text begin and end
 
 class Missing(UserError):
     """A source is not on this machine."""
+
+
+class Unclear(UserError):
+    """A table's text may be in any of the columns in `choices`."""
+
+    def __init__(self, message: str, choices: list[str]):
+        super().__init__(message)
+        self.choices = choices
+
+
+@contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """Put a source's name before whatever goes wrong. Each decompressor has errors of its own."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+    except Exception as error:
+        reason = "it is nested too deep" if isinstance(error, RecursionError) else error
+        raise UserError(f"{name}: cannot read it: {reason}") from error
 
 
 def is_plain(name: str) -> bool:
@@ -61,44 +91,87 @@ def standard_library() -> list[Source]:
     return [*sorted(files)]
 
 
-def encoded(text: str) -> bytes:
-    if "\0" in text:
-        before = text.partition("\0")[0][-30:]
-        raise UserError(f"it holds a NUL character after {before!r}; remove them")
-    return text.encode()
-
-
 @dataclass
 class Reader:
-    """Reads each text file as one document. data/readers/ extends it to every other source."""
+    """Reads text files. data/readers/ extends it to every other source."""
 
     encoding: str = "utf-8"
-    old: bool = False  # whether to read as the first release did, whose runs need their own text
-    shapes: dict[str, list[str]] = field(default_factory=dict)  # the files read in each way
+    text_field: str | None = None
+    split_on: str = ""
+    keep_marker: bool = False
+    rules: int = RULES
+    shapes: dict[str, list[str]] = field(default_factory=partial(defaultdict, list))  # and files
+    loose: set[Path] = field(default_factory=set)  # files that are tables only if they clearly are
 
     def find(self, names: Iterable[str]) -> list[Source]:
         for name in filter(lambda name: not os.path.isfile(name), names):
             raise Missing(f"{name}: no such file or folder")
         return list(dict.fromkeys(Path(os.path.abspath(name)) for name in names))
 
+    def check(self, sources: list[Source]) -> None:
+        """Refuse flags that none of the sources would use."""
+
     def local_files(self, source: Source) -> list[Path]:
         return [Path(source)]
 
     def read(self, source: Source) -> Iterator[Chunk]:
-        self.shapes.setdefault("the plain text", []).append(Path(source).name)
-        try:
-            with open(source, encoding=self.encoding) as file:  # This turns CRLF into LF.
-                first = file.read(CHUNK).removeprefix("\ufeff")
-                yield True, b"" if first.isspace() else encoded(first)
-                yield from ((False, encoded(text)) for text in iter(lambda: file.read(CHUNK), ""))
-        except UnicodeError as error:
-            advice = "name its encoding, such as with --encoding cp1252"
-            raise UserError(f"{source}: it is not {self.encoding} text; {advice}") from error
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from error
+        with blaming(source), open(source, "rb") as raw, self.decoded(raw) as file:
+            yield from self.read_plain(Path(source).name, file)
 
-    def downloading_to(self, folder: Path) -> AbstractContextManager:
-        return nullcontext()
+    @contextmanager
+    def decoded(self, raw: IO[bytes]) -> Iterator[TextIO]:
+        """As text without a BOM, in which CRLF is LF."""
+        file = io.TextIOWrapper(raw, self.encoding)
+        try:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
+        except UnicodeDecodeError as error:
+            block, at = error.object, raw.tell() - len(error.object) + error.start
+            before = block[: error.start].decode(self.encoding, "ignore")[-30:]
+            wide = re.sub("[\0-\x7f]", "", block.decode(self.encoding, "replace"))
+            other = "utf-16" if block.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "cp1252"
+            advice = f"if all of the file is in another encoding, name it, as in --encoding {other}"
+            if 2 * wide.count("\ufffd") < len(wide) and other != "utf-16":
+                advice = "the text around it is, so mend or delete that character"
+            problem = f"byte {at:,}, after {before!r}, is not {self.encoding}"
+            raise UserError(f"{problem}; {advice}") from error
+        finally:
+            file.detach()  # Or it would close `raw`.
+
+    def read_plain(self, name: str, file: TextIO) -> Iterator[Chunk]:
+        self.shapes[PLAIN].append(name)
+        return self.documents(iter(lambda: file.read(CHUNK), ""))
+
+    def documents(self, blocks: Iterable[str]) -> Iterator[Chunk]:
+        """One text, cut at MARKER and --split-on. The line ends around a cut are dropped."""
+        marker = re.escape(self.split_on)
+        cuts = [re.escape(MARKER)] * (self.rules == RULES)
+        cuts += [f"(?={marker})" if self.keep_marker else marker] * bool(marker)
+        rest, starts, ends, kept = "", True, "\n" * bool(marker), 2**16 + len(marker)
+
+        def chunk(text: str, is_last: bool) -> Iterator[Chunk]:
+            nonlocal starts
+            text = text.lstrip(ends * starts).rstrip(ends * is_last)
+            if "\0" in text:
+                before = text.partition("\0")[0][-30:]
+                raise UserError(f"it holds a NUL character after {before!r}; remove them")
+            if text and not (starts and is_last and text.isspace()):
+                yield starts, text.encode()
+                starts = False
+            elif starts and not ends:
+                yield True, b""  # It is counted as an empty document.
+
+        for block in blocks:
+            *ended, rest = re.split("|".join(cuts), rest + block) if cuts else [rest + block]
+            for text in ended:
+                ends = "\n"
+                yield from chunk(text, True)
+                starts = True
+            if len(rest) > 2 * kept:  # A long document goes on, but a marker may have begun.
+                yield from chunk(rest[:-kept], False)
+                rest = rest[-kept:]
+        yield from chunk(rest, True)
 
     def take_notes(self) -> list[str]:
         """What the user should know of the sources that were read since the last call."""
@@ -118,15 +191,8 @@ class Gathered:
     documents: int = 0
     conversations: int = 0
     skipped: int = 0  # empty documents
-    markers: int = 0
     capped: bool = False
     unread: list[str] = field(default_factory=list)
-
-    @property
-    def remarks(self) -> list[str]:
-        advice = f'to start a document at each, add --split-on "{MARKER}"'
-        many = self.markers > 2 + self.size // 100_000
-        return [f"the text holds {MARKER} {self.markers:,} times; {advice}"] * many
 
     def lengths(self) -> Iterator[int]:
         with self.path.with_suffix(".lengths").open("rb") as file:
@@ -157,7 +223,6 @@ def gather(reader: Reader, sources: list[Source], cap: int | None, path: Path) -
                 begun = number
                 found.documents += not length
                 found.conversations += talk
-                found.markers += 0 if talk else chunk.count(MARKER.encode())
                 found.size += file.write(chunk)
                 length += -len(chunk) if talk else len(chunk)
                 bar.update(len(chunk))

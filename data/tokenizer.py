@@ -75,6 +75,12 @@ class Tokenizer(ABC):
         return self.files.get(TEMPLATE, b"").decode(errors="replace") or stored
 
     @property
+    def line_end(self) -> int | None:
+        """`opening`, if it ends a line. Then it comes before every prompt."""
+        ends_line = self.opening is not None and self.decode([self.opening]).endswith("\n")
+        return self.opening if ends_line else None
+
+    @property
     def ends(self) -> list[int]:
         """Every token that ends a sample, `eos` first."""
         more = self.stored(GENERATION).get("eos_token_id")

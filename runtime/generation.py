@@ -24,7 +24,7 @@ HEALING_CONTEXT = 256  # and the most that it reads
 @dataclass(frozen=True)
 class Sampling:
     prompt: str = ""
-    """The text to continue. Without it, the model starts a document."""
+    """The text to continue, as the beginning of a line. In bash, $'a\\nb' has a newline."""
     max_new_tokens: int = limited(256, least=0)
     """The most tokens to generate for each sample."""
     temperature: float = limited(0.8, least=0, most=1e30)
@@ -81,6 +81,8 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
         return [tokenizer.bos, *ids]
     if not prompt and tokenizer.opening is not None:
         return [tokenizer.opening]
+    if (line_end := tokenizer.line_end) is not None and not prompt.startswith("\n"):
+        return [line_end, *ids]  # A prompt begins a line, or "3+1=" might be the end of "23+1=".
     return ids or [tokenizer.bos]
 
 

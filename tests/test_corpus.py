@@ -184,11 +184,11 @@ def unique(size, seed):
     return " ".join(rng.randbytes(3).hex() for _ in range(size // 7))
 
 
-def test_notes_name_unread_sources_surrogates_and_the_flag_that_splits():
+def test_notes_name_unread_sources_and_surrogates():
     write("a.txt", "".join(f"{unique(40, n)}\n<|endoftext|>\n" for n in range(40)))
     notes = prepare("a.txt", write("b.txt", "unread"), max_bytes=999).notes
-    assert '--split-on "<|endoftext|>"' in notes[0] and notes[1].endswith("b.txt")
-    split = prepare("a.txt", split_on="<|endoftext|>", val_bytes=0)
+    assert notes[0].endswith("b.txt")
+    split = prepare("a.txt", val_bytes=0)
     assert decoded(split, "train") == [unique(40, n) for n in range(40)] and not split.notes
     halved = prepare(write_rows("c.jsonl", ["a\ud83d b", "c"]), val_bytes=0)
     assert decoded(halved, "train") == ["a\ufffd b", "c"] and "1 lone" in halved.notes[0]
@@ -211,9 +211,7 @@ def test_a_split_loses_nothing_and_keeps_to_its_cap(rows, repeats, cap, choose):
     with TemporaryDirectory() as name:
         kept, held = Path(name, "kept"), Path(name, "held")
         source = write_rows(Path(name, "a.jsonl"), rows)
-        gathered = text.gather(
-            sources.AnyReader("utf-8", None, None), [source], None, Path(name, "raw")
-        )
+        gathered = text.gather(sources.AnyReader(), [source], None, Path(name, "raw"))
         text.split(gathered, choose(gathered, cap)[0], kept, held, choose is text.by_content)
         parts = [
             part.decode() for path in (kept, held) for part in path.read_bytes().split(b"\xff")

@@ -88,7 +88,7 @@ def test_a_run_can_take_anothers_tokenizer(trained):
     assert (run / "best/tokenizer.json").read_bytes() == (
         trained / "best/tokenizer.json"
     ).read_bytes()
-    assert "bpe, chars or a model" in refusal(train, "b.txt", "other", "--tokenizer char")
+    assert "bpe, chars, a file" in refusal(train, "b.txt", "other", "--tokenizer char")
 
 
 def test_runs_inside_the_data_are_no_part_of_it(cache):

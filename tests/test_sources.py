@@ -19,10 +19,10 @@ from helpers import ROOT, finish, free_port, serving, start
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data import text
+from data.files import PAGE
 from data.messages import UserError
-from data.readers import download, finding, sources, tables
-from data.readers.columns import column_texts
-from data.readers.reading import split_at
+from data.readers import download, sources, tables
 
 if sys.version_info < (3, 14):
     from backports import zstd
@@ -32,12 +32,12 @@ else:
 ROWS = ["NA", "007", "null", 'She said, "no; never".', "two\nlines", "2024-01-02", "café 🙂"]
 
 
-def documents(*names, field=None, encoding="utf-8"):
-    found = []
-    for source in finding.find(map(str, names), encoding)[0]:
-        for starts, chunk in sources.read(source, field, encoding):
-            found += [""] * starts
-            found[-1] += chunk.decode()
+def documents(*names, field=None, encoding="utf-8", **how):
+    found, reader = [], sources.AnyReader(encoding, field, **how)
+    reader.check(named := reader.find(map(str, names)))
+    for starts, chunk in (chunk for source in named for chunk in reader.read(source)):
+        found += [""] * starts
+        found[-1] += chunk.decode()
     return [document for document in found if document]
 
 
@@ -66,6 +66,7 @@ TABLES = {
     "only-text-column.csv": as_csv(("id", "body")),
     "title.csv": "Export, May 2024\n\n" + as_csv(separator=";"),
     "padded-title.csv": "Export,\n,\n" + as_csv(),
+    "title-and-other-name.csv": "Export\n" + as_csv(("id", "body")),
     "excel.csv": "sep=;\n" + as_csv(separator=";"),
     "empty-rows.csv": "\n" + as_csv().replace("NA\n", "NA\n\n,\n9, \n") + "\n\n",
     "clean.jsonl": JSONL,
@@ -74,7 +75,6 @@ TABLES = {
     "lines.json": JSONL,
     "array.json": json.dumps([{"n": 1, "body": row} for row in ROWS], indent=2),
     "nested.json": json.dumps({"version": "v1", "data": [{"id": "a1", "text": r} for r in ROWS]}),
-    "listed.jsonl": json.dumps({"text": ROWS[:3]}) + json.dumps({"text": ROWS[3:]}),
     "labels.jsonl": "".join(json.dumps({"mood": "good", "at": "9:30", "b": r}) for r in ROWS),
     "no-header.csv": as_csv().partition("\n")[2],
     "strings.json": json.dumps(ROWS),
@@ -104,22 +104,32 @@ def test_a_text_file_of_any_extension_is_one_document(saving):
 )
 def test_any_cells_come_back_from_csv_and_json(rows, separator):
     table = io.StringIO(as_csv(separator=separator, rows=rows))
-    assert list(column_texts(tables.csv_rows(table, ",;\t", None), None)) == rows
+    assert [row["text"] for row in tables.csv_rows(table, ",", None)] == rows
     array = io.StringIO(json.dumps([{"text": row} for row in rows]))
-    assert list(column_texts(tables.json_rows(array), None)) == rows
+    assert [row["text"] for row in tables.json_rows(array)] == rows
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.csv", "title,body\nOne,Two\n", "'title', 'body' with --text-field"),
-        ("a.csv", "Export\n" + as_csv(["text"]), "line 2 looks like the header"),
-        ("a.csv", "Export\n" + as_csv(("id", "body")), "title above the header"),
-        ("a.csv", "Export, May\n" + as_csv(), "line 2 looks like the header"),
+        ("a.csv", "Export\n" + as_csv(["text"]), "row 2 looks like the header"),
+        ("a.csv", "Export, May\n" + as_csv(), "row 2 looks like the header"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "badly quoted"),
         ("a.jsonl", "Export\n" + JSONL, "row 1 is not valid JSON: 'Export'"),
         ("a.jsonl", JSONL + '{"text": "cut', "row 8 is not valid JSON"),
         ("a.jsonl", JSONL + '{"text": {"en": "a"}}', "row 8 has a dict"),
+        ("a.jsonl", '{"text": [5, 9, 2]}\n' * 3, "token ids"),
+        ("a.csv", 'text\n"[5, 9]"\n"[1]"', "token ids"),
+        ("a.jsonl", '{"id": "a1", "input_ids": [5, 9, 2]}\n' * 3, "cannot tell"),
+        (
+            "a.jsonl",
+            JSONL + '{"body": "Some words."}\n' * 60,
+            "60 of 67 rows have their text under 'body'",
+        ),
+        ("a.jsonl", JSONL + '{"body": "Some words."}\n' * 6000, "under 'body'"),
+        ("a.txt", "él ".encode() * 9000 + b"le\xc3n", "byte 36,002, after"),
+        ("a.txt.gz", gzip.compress("é è le".encode() + b"\xc3n", mtime=0), "mend or delete that"),
         ("a.jsonl", JSONL + '["a", "b"]', "row 8 is an array"),
         ("a.jsonl", '["a", "b"]\n["c", "d"]', "row 1 is an array"),
         ("a.json", '[{"text": "a"}, ["b"]]', "row 2 is an array"),
@@ -129,7 +139,11 @@ def test_any_cells_come_back_from_csv_and_json(rows, separator):
         ("a.jsonl", '{"id": "talk_1", "date": "3 May 2024", "label": "yes"}\n' * 3, "cannot tell"),
         ("a.jsonl", '{"title": "A b", "meta": {"body": "C d"}}\n', "'title', 'meta.body'"),
         ("a.json", json.dumps({"text": "About", "rows": [{"text": "A b c"}] * 20}), "'rows.text'"),
-        ("a.csv", "0,One day it rained.,We stayed in.\n1,Next.,Out.\n", "--text-field 3: 2 ("),
+        (
+            "a.csv",
+            "0,One day it rained.,We stayed in.\n1,Next.,Out.\n",
+            "2 ('One day it rained.'), 3 (",
+        ),
         ("a.csv", "Emma\nOlivia\n", "as in --text-field 1"),
         ("a.csv", "It rained all day long.\nWell, we left.\n", "--split-on"),
         ("a.txt", "late " * 9999 + "\0", "NUL"),
@@ -197,8 +211,8 @@ def test_folders_and_globs_are_sorted_and_leave_out_hidden_and_binary_files():
     save("d/image.png", b"\x89PNG\0\0")
     Path("d/loop").symlink_to(".")
     assert documents("d") == ["d/a/z.md", "d/b.txt"]
-    left_out = finding.find(["d"], "utf-8")[1]
-    assert {path.name for path in left_out} == {".secret", ".git", "image.png", "loop"}
+    (reader := sources.AnyReader()).find(["d"])
+    assert set(sum(reader.left_out.values(), [])) == {".secret", ".git", "image.png", "loop"}
     assert documents("d/*.txt", "d/b.txt") == ["d/b.txt"]
 
 
@@ -247,12 +261,12 @@ def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")
 
-    monkeypatch.setattr(download, "PAUSES", [0, 0])
-    with serving(Dropping) as url, pytest.raises(UserError, match="cut short"):
+    monkeypatch.setattr(download, "BACKOFF", 0)
+    with serving(Dropping) as url, pytest.raises(UserError, match="IncompleteRead"):
         documents(f"{url}/a.txt")
     with pytest.raises(UserError, match="refused"):
         documents(f"http://127.0.0.1:{free_port()}/a.txt")
-    monkeypatch.setattr(sources, "TIMEOUT", 0.1)
+    monkeypatch.setattr(download, "TIMEOUT", 0.1)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(UserError, match="timed out"),
@@ -335,14 +349,45 @@ def test_a_saved_dataset_gives_its_train_split():
 
 
 def test_a_drive_letter_and_a_slice_keep_their_colons():
-    assert finding.dataset_parts(r"hf:C:\data::train[:10]") == (r"C:\data", "", "train[:10]")
+    assert sources.dataset_parts(r"hf:C:\data::train[:10]") == [r"C:\data", "", "train[:10]"]
 
 
 @given(st.lists(st.text("ab\n", max_size=5)), st.sampled_from(["\n", "ab", "\n\n"]), st.booleans())
 def test_splitting_does_not_depend_on_where_the_blocks_end(blocks, marker, long):
     blocks = ["x" * 200_000, *blocks] if long else blocks
     found = []
-    for starts, text in split_at(marker, blocks):
+    for starts, chunk in text.Reader(split_on=marker).documents(blocks):
         found += [""] * starts
-        found[-1] += text
+        found[-1] += chunk.decode()
     assert found == [part.strip("\n") for part in "".join(blocks).split(marker) if part.strip()]
+
+
+def test_a_list_of_lines_or_of_parts_is_one_document():
+    parts = ["So ", {"type": "bold", "text": "it"}, " goes."]
+    rows = [{"id": 1, "b": ["One line", "and more"]}, {"b": ["a\n", "b"]}, {"b": parts}]
+    expected = ["One line\nand more", "a\nb", "So it goes."]
+    assert documents(save("a.json", json.dumps(rows))) == expected
+    assert documents(save("b.json", json.dumps({"all": rows})), field="all.b") == expected
+    assert documents(save("c.json", json.dumps(rows[:1])), rules=3) == ["One line", "and more"]
+
+
+def test_text_field_is_refused_where_no_table_would_use_it():
+    with pytest.raises(UserError, match=r"rows would be read as plain text.*\.jsonl"):
+        documents(Path(save("d/rows", JSONL)).parent, field="text")
+
+
+def test_a_marker_that_begins_documents_can_be_kept():
+    save("a.abc", "X:1\nab\n\nX:2\ncd\n")
+    assert documents("a.abc", split_on="X:", keep_marker=True) == ["X:1\nab", "X:2\ncd"]
+
+
+def test_endoftext_ends_a_document_except_in_earlier_runs():
+    save("a.txt", stories := "One.\n<|endoftext|>\nTwo.<|endoftext|>\n")
+    save("a.jsonl", json.dumps({"text": stories}))
+    assert documents("a.txt") == documents("a.jsonl") == ["One.", "Two."]
+    assert documents("a.txt", rules=3) == [stories]
+
+
+def test_a_page_of_explain_is_no_text():
+    save("d/page.html", PAGE + "<p>Words")
+    assert documents(Path(save("d/a.txt", "Text")).parent) == ["Text"]

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from data.messages import UserError
+from data.messages import UserError, count, few
 
 Message = dict[str, Any]  # Its role, its content, and any other key that its row gave it.
 
@@ -54,6 +55,24 @@ def decoded(value: Any) -> Any:
         if isinstance(value, list) and all(isinstance(i, str) and i[:1] == "{" for i in value):
             return [*map(json.loads, value)]
     return value
+
+
+def with_messages(row: dict[str, Any]) -> dict[str, Any]:
+    """A row in which messages that were stored as JSON text are messages again."""
+    found = {name: decoded(value) for name, value in row.items() if isinstance(value, str | list)}
+    return row | {name: value for name, value in found.items() if is_turns(value)}
+
+
+def count_roles(document: str) -> Iterator[str]:
+    """Each message's role, and each of its further keys as "role\\0key"."""
+    for message in messages_of(document):
+        keys = message.keys() - {"role", "content", "weight" * (message.get("weight") == 0)}
+        yield from (message["role"], *(f"{message['role']}\0{key}" for key in keys))
+
+
+def describe_unused(unused: dict[str, int]) -> list[str]:
+    counted = [f"{what} ({count(times, 'time')})" for what, times in unused.items()]
+    return [f"not trained on: {few(counted, 30)}"] if unused else []
 
 
 def _plain(value: Any) -> Any:

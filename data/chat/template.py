@@ -12,10 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from data.chat.conversations import Message, as_text, is_learnt
+from data.chat.conversations import Message, as_text, describe_unused, is_learnt
 from data.messages import UserError
 from data.published import PublishedTokenizer
-from data.readers.reading import describe_unused
 from data.tokenizer import CONFIG, GENERATION, TEMPLATE, Tokenizer
 
 # For a model that has no template. The {start} of an answer is a special token where the tokenizer
@@ -233,7 +232,7 @@ class Chat:
 
 
 def describe_ignored(tokenizer: Tokenizer, counts: dict[str, int]) -> list[str]:
-    """Of the roles and keys that `Reading.messages` has counted, those that the template drops."""
+    """Of the roles and keys that `count_roles` has counted, those that the template drops."""
     chat, found = Chat(tokenizer), Counter[str]()
     for name, times in counts.items():
         role, _, key = name.partition("\0")

@@ -1,197 +1,256 @@
-"""A source read as a stream of documents."""
+"""The reader of folders, globs, tables, archives, URLs and datasets."""
 
-import codecs
 import io
 import json
 import re
-import shutil
 import tarfile
 import zipfile
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
-from typing import IO, Any, BinaryIO, TextIO, cast
+from typing import IO, Any, TextIO
 from urllib.parse import unquote, urlsplit
 
-from data.chat.conversations import Conversation
-from data.files import is_url
-from data.messages import UserError, hide_secrets, note, unescape
+from data.chat.conversations import Conversation, count_roles, describe_unused, with_messages
+from data.files import PAGE, absolute, is_hub_name, is_url
+from data.messages import UserError, count, few, hide_secrets
 from data.readers import columns, finding, kinds, tables
-from data.readers.download import Download, Dropped
-from data.readers.finding import Loose, dataset_parts, why_unwanted
-from data.readers.kinds import SEPARATORS, file_kind
-from data.readers.reading import Reading, split_at
-from data.text import CHUNK, Chunk, Reader, Source, encoded
+from data.readers.download import download
+from data.readers.kinds import ARCHIVES, ARROW, TABLES, kind_of
+from data.text import CHUNK, PLAIN, RULES, Chunk, Reader, Source, blaming
 
-TIMEOUT = 30  # seconds of silence from a server
+HEAD = 1000  # rows from which the column is chosen
 
 
+def dataset_parts(name: str) -> list[str]:
+    """path[:config[:split]], where a drive letter and a split's slice have colons of their own."""
+    parts = r"(?s)((?:[A-Za-z]:(?=[\\/]))?[^:]*):?([^:]*):?(.*)"
+    path, config, split = re.findall(parts, name.removeprefix("hf:"))[0]
+    return [path, config, split or "train"]
+
+
+@dataclass
 class AnyReader(Reader):
-    """Reads folders, globs, tables, archives, URLs and datasets, and obeys --split-on."""
-
-    def __init__(self, encoding: str, field: str | None, split_on: str | None, old: bool = False):
-        super().__init__(encoding, old)
-        self.field = field
-        self.reading = Reading(unescape(split_on or ""), old, shapes=self.shapes)
+    downloads: dict[str, Path] = field(default_factory=dict)
+    left_out: dict[str, list[str]] = field(default_factory=partial(defaultdict, list))  # by reason
+    unused: Counter[str] = field(default_factory=Counter)  # what rows held beside their text
+    roles: Counter[str] = field(default_factory=Counter)
+    surrogates: int = 0
 
     def find(self, names: Iterable[str]) -> list[Source]:
-        return finding.find(names, self.encoding, self.reading)[0]
+        return list(dict.fromkeys(chain.from_iterable(map(self._find, map(absolute, names)))))
+
+    def _find(self, name: str) -> list[Source]:
+        if is_url(name):
+            self.downloads[name] = download(name)
+            return [name]
+        if name.startswith("hf:") or is_hub_name(name):
+            path, _, split = dataset_parts(name)
+            saved = [f for f in (Path(path, split), Path(path)) if (f / "state.json").is_file()]
+            return self._find(str(saved[0])) if saved else [name]  # by save_to_disk
+        if Path(name).is_file():
+            return [Path(name)]
+        walks = (finding.walk(path, self._leave_out) for path in finding.matches(name))
+        if not (files := [*filter(self._is_wanted_file, chain.from_iterable(walks))]):
+            raise UserError("; ".join([f"{name} holds no text files", *self.take_notes()]))
+        project = finding.is_project((file.name, file.stat().st_size) for file in files)
+        self.loose |= {f for f in files if project or finding.PROJECT_FILE.fullmatch(f.name)}
+        return [*files]
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.left_out[reason].append(name)
+
+    def _is_wanted_file(self, path: Path) -> bool:
+        kind, packing = kind_of(path.name)
+        is_newer = kind in (*ARCHIVES, ".arrow") or packing not in ("", ".gz")
+        if not path.is_file() or (self.rules == 1 and is_newer):
+            self._leave_out(path.name, "not a regular file")
+            return False
+        with suppress(Exception), path.open("rb") as raw:  # Reading it will say what is wrong.
+            return self._is_wanted(path.name, raw)
+        return True
+
+    def _is_wanted(self, name: str, raw: IO[bytes]) -> bool:
+        is_ours = raw.read(len(PAGE)) == PAGE.encode() and self.rules == RULES
+        raw.seek(0)
+        if reason := kinds.OURS if is_ours else kinds.why_not_text(name, raw, self.encoding):
+            self._leave_out(name, reason)
+        return not reason
 
     def local_files(self, source: Source) -> list[Path]:
-        return finding.local_files(source)
+        if isinstance(source, Path) or is_url(source):
+            return [source if isinstance(source, Path) else self.downloads[source]]
+        folder = Path(dataset_parts(source)[0])
+        return sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_absolute() else []
 
     def read(self, source: Source) -> Iterator[Chunk]:
-        return read(source, self.field, self.encoding, self.reading)
+        with blaming(hide_secrets(str(source))):
+            if isinstance(source, str) and not is_url(source):
+                yield from self._read_rows(source, tables.dataset_rows(*dataset_parts(source)))
+                return
+            name = Path(unquote(urlsplit(source).path) if isinstance(source, str) else source).name
+            with self.local_files(source)[0].open("rb") as raw:
+                if isinstance(source, str):
+                    name = self._name_of_download(name, raw.peek(512)[:512])
+                if reason := kinds.why_not_text(name, raw, self.encoding):
+                    raise UserError(f"it is {reason}")
+                if kind_of(name)[0] in ARCHIVES:
+                    yield from self._read_archive(name, raw)
+                else:
+                    yield from self._read_file(name, raw, source in self.loose)
 
-    @contextmanager
-    def downloading_to(self, folder: Path) -> Iterator[None]:
-        """What has arrived there outlasts Ctrl-C and a failing network, and nothing else."""
-        self.reading.downloads, keeping = folder, False
-        try:
-            yield
-        except (Dropped, KeyboardInterrupt):
-            if keeping := any(path.stat().st_size for path in folder.glob("*")):
-                note(f"the same command goes on from what {folder} holds")
-            raise
-        finally:
-            if not keeping:
-                shutil.rmtree(folder, ignore_errors=True)
+    def _name_of_download(self, name: str, head: bytes) -> str:
+        if kinds.WEB_PAGE.match(head) and kind_of(name)[0] not in (".html", ".htm"):
+            raise UserError("it is a web page; give the address of its Raw or Download link")
+        if kind_of(name)[1] == ".gz" and not head.startswith(b"\x1f\x8b"):
+            return f"download{kind_of(name)[0]}"  # The server marked it for HTTP to decompress.
+        return name
 
-    def take_notes(self) -> list[str]:
-        return self.reading.take_notes()
-
-    def summary(self) -> dict:
-        return super().summary() | {"messages": self.reading.messages}
-
-
-def read(
-    source: Source, field: str | None, encoding: str, reading: Reading | None = None
-) -> Generator[Chunk, None, None]:
-    """Stream a source's documents. An empty one comes as a single empty chunk."""
-    reading = reading or Reading()
-    with _blaming(hide_secrets(str(source))):
-        if isinstance(source, Path) or is_url(source):
-            yield from read_file(source, field, encoding, reading)
-            return
-        path, config, split = dataset_parts(source)
-        reading.name, options = source, {"name": config or None, "split": split or "train"}
-        kept = None if Path(path).is_absolute() else reading.downloads
-        yield from read_rows(tables.dataset_rows(path, kept, **options), field, reading)
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # every decompressor and archive reader has errors of its own
-        kind = type(error) if isinstance(error, Dropped) else UserError
-        raise kind(f"{name}: {error}") from error
-
-
-def read_file(
-    source: Source, field: str | None, encoding: str, reading: Reading | None = None
-) -> Iterator[Chunk]:
-    reading, from_web = reading or Reading(), isinstance(source, str)
-    name = (
-        source.name if isinstance(source, Path) else unquote(urlsplit(source).path).split("/")[-1]
-    )
-    with open_bytes(source, reading.downloads) as raw:
-        if reason := kinds.why_not_text(name, raw, encoding, from_web):
-            hint = "; an archive's name must end in its kind, such as .zip or .gz"
-            raise UserError(f"it is {reason}{hint if reason == kinds.BINARY else ''}")
-        if file_kind(name)[0] not in kinds.ARCHIVES:
-            yield from _read(name, raw, field, encoding, reading, isinstance(source, Loose))
-            return
-        for path, member, loose in _members(name, raw, encoding, reading):
-            with _blaming(str(path)):
-                yield from _read(path.name, member, field, encoding, reading, loose)
-
-
-def _members(
-    name: str, raw: IO[bytes], encoding: str, reading: Reading
-) -> Iterator[tuple[PurePosixPath, IO[bytes], bool]]:
-    """An archive's files as a folder's, and whether each is loose."""
-    (kind, packed), stream = file_kind(name), kinds.unpacked(name, raw)
-    entries: list[tuple[PurePosixPath, int, Any]]
-    if kind == ".zip":
-        box = zipfile.ZipFile(stream)
-        files = (info for info in box.infolist() if not info.is_dir())
-        entries = [(PurePosixPath(f.filename), f.file_size, partial(box.open, f)) for f in files]
-    else:
-        tar = tarfile.TarFile(fileobj=stream)
-        entries = [
-            (PurePosixPath(f.name), f.size, partial(tar.extractfile, f)) for f in tar if f.isfile()
-        ]
-    if not packed:  # where going back means decompressing from the start, its own order stays
-        entries.sort(key=lambda entry: entry[0])
-    names = defaultdict(set)
-    for path, _, _ in entries:
-        for part in path, *path.parents[:-1]:
+    def _read_archive(self, name: str, raw: IO[bytes]) -> Iterator[Chunk]:
+        (kind, packing), stream = kind_of(name), kinds.unpacked(name, raw)
+        files: list[tuple[str, int, Any]]
+        if kind == ".zip":
+            box = zipfile.ZipFile(stream)
+            files = [
+                (f.filename, f.file_size, partial(box.open, f))
+                for f in box.infolist()
+                if not f.is_dir()
+            ]
+        else:
+            tar = tarfile.TarFile(fileobj=stream)
+            files = [(f.name, f.size, partial(tar.extractfile, f)) for f in tar if f.isfile()]
+        entries = [(PurePosixPath(path), size, opener) for path, size, opener in files]
+        if not packing:  # Going back in a compressed one means decompressing from its start.
+            entries.sort(key=lambda entry: entry[0])
+        names = defaultdict(set)  # of each folder
+        for part in (part for path, *_ in entries for part in (path, *path.parents[:-1])):
             names[part.parent].add(part.name)
-    plain = kinds.is_mostly_plain((path.name, size) for path, size, _ in entries)
-    for path, size, opener in entries:
-        parts = path, *path.parents[:-1]
-        reason = max(why_unwanted(p.name, names[p.parent], names[p]) for p in parts)
-        if file_kind(path.name)[0] in kinds.ARCHIVES:
-            reason = "an archive inside an archive"
-        if not reason:  # with a buffer, so that a second look at its start does not go back
+        project = finding.is_project((path.name, size) for path, size, _ in entries)
+        for path, size, opener in entries:
+            parts = path, *path.parents[:-1]
+            reason = max(finding.why_unwanted(p.name, names[p.parent], names[p]) for p in parts)
+            if reason or kind_of(path.name)[0] in ARCHIVES:
+                self._leave_out(path.name, reason or "an archive inside an archive")
+                continue
+            # With a buffer, a second look at its start does not go back in the archive.
             member = (
                 io.BufferedReader(opener(), CHUNK)
                 if size > 2 * CHUNK
                 else io.BytesIO(opener().read())
             )
-            reason = kinds.why_not_text(path.name, member, encoding)
-        if reason:
-            reading.left_out[reason].append(path.name)
-        else:
-            yield path, member, kinds.is_loose(path.name, plain)
+            with blaming(str(path)):
+                if self._is_wanted(path.name, member):
+                    is_loose = project or bool(finding.PROJECT_FILE.fullmatch(path.name))
+                    yield from self._read_file(path.name, member, is_loose)
 
+    def _read_file(self, name: str, raw: IO[bytes], is_loose: bool) -> Iterator[Chunk]:
+        if (kind := kind_of(name)[0]) in ARROW:
+            yield from self._read_rows(name, tables.arrow_rows(kinds.unpacked(name, raw), kind))
+            return
+        if kind in TABLES and is_loose and self.rules > 1:
+            with self.decoded(kinds.unpacked(name, raw)) as file:
+                kind = kind if self._is_table(self._rows(file, kind)) else ""
+        with self.decoded(kinds.unpacked(name, raw)) as file:
+            if kind in TABLES:
+                yield from self._read_rows(name, self._rows(file, kind))
+            elif kind == ".ipynb" and self.rules > 1:
+                self.shapes["the cells"].append(name)
+                yield from self.documents([self._mended(_cells(file))])
+            else:
+                yield from self.read_plain(name, file)
 
-def _read(
-    name: str, raw: IO[bytes], field: str | None, encoding: str, reading: Reading, loose: bool
-) -> Iterator[Chunk]:
-    kind, reading.name = file_kind(name)[0], name
-    if kind in kinds.BINARY_TABLES:
-        yield from read_rows(tables.arrow_rows(kinds.unpacked(name, raw), kind), field, reading)
-        return
+    def _rows(self, file: TextIO, kind: str) -> tables.Rows:
+        if kind in (".csv", ".tsv"):
+            return tables.csv_rows(
+                file, "," if kind == ".csv" else "\t", self.text_field, self.rules == 1
+            )
+        return tables.json_rows(file, flatten=self.rules == 1)
 
-    def rows(file: TextIO) -> tables.Rows:
-        if kind in SEPARATORS:
-            return tables.csv_rows(file, SEPARATORS[kind], field, reading.old)
-        return tables.json_rows(file, reading.old)
+    def _is_table(self, rows: tables.Rows) -> bool:
+        """Among source code or notes, a file is one only if its rows clearly are documents."""
+        with suppress(UserError, RecursionError):
+            if any(head := list(islice(rows, 100))):
+                column = columns.choose_column(head, self.text_field)
+                return bool(self.text_field or head[1:] or column in ("", "text"))
+        return False
 
-    if loose and not reading.old:
-        with _decoded(name, raw, encoding) as file:
-            kind = kind if columns.is_table(islice(rows(file), 100), field) else ""
-    with _decoded(name, raw, encoding) as file:
-        if kind in kinds.TEXT_TABLES:
-            yield from read_rows(rows(file), field, reading)
-        elif kind == ".ipynb" and not reading.old:
-            reading.chose("the cells")
-            yield from _chunks([_cells(file)], reading)
-        else:
-            reading.chose("the plain text")
-            first = file.read(CHUNK).removeprefix("\ufeff")
-            yield from _chunks(chain([first], iter(partial(file.read, CHUNK), "")), reading)
+    def _read_rows(self, name: str, rows: tables.Rows) -> Iterator[Chunk]:
+        may_chat, is_current = not self.text_field and self.rules > 1, self.rules == RULES
+        with closing(rows):
+            each = map(with_messages, rows) if self.rules > 1 else rows
+            head = list(islice(each, 2))
+            if not any("text" in row for row in head):
+                head += islice(each, HEAD - 2)
+            column = columns.choose_column(head, self.text_field) if any(head) else "text"
+            if is_current:
+                columns.check_not_ids(head, column)
+            self.shapes[f"column {column!r}" if column else "the conversations"].append(name)
+            beside, elsewhere, number = set[str](), Counter[str](), 0
+            for number, row in enumerate(chain(head, each), 1):
+                try:
+                    texts = columns.texts_of(row, column, may_chat, self.unused, is_current)
+                except UserError as error:
+                    raise UserError(f"row {number} {error}") from error
+                filled = (key for key, value in row.items() if value)
+                if texts:
+                    beside.update(filled)
+                elif not (may_chat and columns.shape_of(row)):
+                    elsewhere.update(key for key in filled if columns.has_words(row[key]))
+                for text in texts or [""]:
+                    if isinstance(text, Conversation):
+                        self.roles.update(count_roles(text))
+                        yield True, self._mended(text).encode()
+                    else:
+                        yield from self.documents([self._mended(text)])
+                if number % HEAD == 0:
+                    self._check_elsewhere(elsewhere, beside, number)
+            self._check_elsewhere(elsewhere, beside, number)
+            self.unused.update(
+                {f"the key {k!r}": n for k, n in elsewhere.items() if k not in beside}
+            )
 
+    def _check_elsewhere(self, elsewhere: Counter[str], beside: set[str], rows: int) -> None:
+        """Rows without the text may have it under a key that no row with the text has."""
+        for key in elsewhere.keys() - beside if self.rules == RULES and not self.text_field else ():
+            if elsewhere[key] > rows / 10:
+                raise UserError(
+                    f"{elsewhere[key]:,} of {rows:,} rows have their text under {key!r}; give "
+                    "all rows the same key, or choose one with --text-field"
+                )
 
-@contextmanager
-def _decoded(name: str, raw: IO[bytes], encoding: str) -> Iterator[TextIO]:
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    file = io.TextIOWrapper(kinds.unpacked(name, raw), codec)
-    try:
-        yield file
-    except UnicodeError as error:
-        other = kinds.wide_encoding(kinds.unpacked(name, raw).read(4096)) or "cp1252"
-        raise UserError(
-            f"it is not {encoding} text; name its encoding, such as with --encoding {other}"
-        ) from error
-    finally:
-        file.detach()  # or it would close `raw`
+    def _mended(self, text: str) -> str:
+        """Without the halves of emojis that are left where something has cut a JSON string."""
+        if not text.isascii():
+            text, number = re.subn("[\ud800-\udfff]", "\ufffd", text)
+            self.surrogates += number
+        return text
+
+    def check(self, sources: list[Source]) -> None:
+        names = [urlsplit(s).path if isinstance(s, str) else s.name for s in sources]
+        has_rows = any(kind_of(name)[0] in TABLES | ARCHIVES for name in names)
+        has_rows |= any(isinstance(source, str) and not is_url(source) for source in sources)
+        if self.text_field and not has_rows and self.rules == RULES:
+            raise UserError(
+                f"--text-field needs a table, and {few([Path(n).name for n in names], 3)} would be "
+                f"read as plain text; a table's name ends in one of {', '.join(sorted(TABLES))}"
+            )
+
+    def take_notes(self) -> list[str]:
+        notes = [f"left out {few(names)}: {reason}" for reason, names in self.left_out.items()]
+        notes += describe_unused(self.unused)
+        if self.surrogates:
+            notes.append(f"replaced {count(self.surrogates, 'lone surrogate')} by U+FFFD")
+        if self.text_field and PLAIN in self.shapes:
+            notes.append(f"--text-field does not apply to {PLAIN} of {few(self.shapes[PLAIN])}")
+        self.left_out, self.unused, self.surrogates = defaultdict(list), Counter(), 0
+        return notes
+
+    def summary(self) -> dict:
+        return super().summary() | {"messages": self.roles}
 
 
 def _cells(file: TextIO) -> str:
@@ -200,43 +259,3 @@ def _cells(file: TextIO) -> str:
         return "\n\n".join(filter(None, ("".join(cell["source"]) for cell in cells)))
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise UserError("it is not a whole notebook; open and save it in Jupyter") from error
-
-
-def read_rows(
-    rows: tables.Rows, field: str | None, reading: Reading | None = None
-) -> Iterator[Chunk]:
-    reading = reading or Reading()
-    with closing(rows):
-        for text in columns.column_texts(rows, field, reading):
-            if isinstance(text, Conversation):
-                yield True, _mended(text, reading).encode()
-            else:
-                yield from _chunks([text], reading)
-
-
-def _chunks(blocks: Iterable[str], reading: Reading) -> Iterator[Chunk]:
-    """One text, which --split-on may make several documents."""
-    whole = ((not number, text) for number, text in enumerate(blocks))
-    for starts, text in split_at(reading.split_on, blocks) if reading.split_on else whole:
-        yield starts, b"" if starts and text.isspace() else encoded(_mended(text, reading))
-
-
-def _mended(text: str, reading: Reading) -> str:
-    """Without the halves of emojis that are left where something has cut a JSON string."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text, number = re.subn("[\ud800-\udfff]", "\ufffd", text)
-        reading.replaced += number
-    return text
-
-
-@contextmanager
-def open_bytes(source: Source, downloads: Path | None = None) -> Iterator[BinaryIO]:
-    with ExitStack() as stack:
-        if isinstance(source, Path):
-            yield stack.enter_context(source.open("rb"))
-        else:
-            folder = downloads or Path(stack.enter_context(TemporaryDirectory()))
-            download = stack.enter_context(Download(source, folder, TIMEOUT))
-            yield cast(BinaryIO, io.BufferedReader(download))

@@ -8,65 +8,104 @@ import gc
 import json
 import os
 import re
-import time
-from collections.abc import Generator, Iterator
-from itertools import chain, count, islice
-from pathlib import Path
+from collections import Counter
+from collections.abc import Generator
+from itertools import chain, islice
 from typing import IO, Any, TextIO
 
-from data.chat.conversations import Number
-from data.files import replacing
-from data.messages import UserError, digest
-from data.readers import download
-from data.readers.columns import Row
-from data.readers.guesses import find_header, has_header, is_unquoted
+from data.chat.conversations import Number, shape_of
+from data.messages import UserError, listed
+from data.readers.columns import Row, same_name
+from data.readers.download import Unreachable
+from data.text import Unclear
 
 Rows = Generator[Row, None, None]
-
 MAX_ROW = 64 * 2**20  # characters
 
 
-def csv_rows(file: TextIO, separators: str, field: str | None, headed: bool = False) -> Rows:
-    """Unless it is known to be `headed`, the columns of a file may be just "1", "2" and so on."""
+def _separator(head: list[str], usual: str, field: str) -> str:
+    """The one that cuts the most lines into the same number of cells."""
 
+    def lines_alike(separator: str) -> int:
+        widths = Counter(len(row) for row in csv.reader(head, delimiter=separator) if any(row))
+        return max(
+            (n for width, n in widths.items() if width > 1 and 2 * n >= widths.total()), default=0
+        )
+
+    if same_name(next(filter(str.strip, head), "").strip('"\n'), field):
+        return "\x1f"  # It has one column, so nothing separates.
+    return max([usual, *",;\t|"], key=lines_alike)
+
+
+def _is_name(cell: str) -> bool:
+    """Up to four words, which are no sentence and begin with no digit."""
+    return (
+        not cell or len(cell) < 40 and bool(re.fullmatch(r"[^\W\d](\S+ ){,3}\S*(?<![.!?。])", cell))
+    )
+
+
+def _find_header(rows: list[list[str]], field: str | None, headed: bool) -> tuple[int, list[str]]:
+    """How many of the first rows are no data, and the columns' names, or else their numbers."""
+    rows = [[cell.strip() for cell in row] for row in rows]
+    filled = [sum(map(bool, row)) for row in rows]
+    first = next(n for n, cells in enumerate(filled) if cells >= min(2, max(filled)))
+    names, below = rows[first], rows[first + 1 :]  # Rows of one cell above them are a title.
+    numbers = [str(n + 1) for n in range(len(names))]
+    for number, row in enumerate(rows):
+        if field not in numbers and any(same_name(cell, field or "text") for cell in row):
+            if number <= first or max(filled[:number]) < filled[number]:
+                return number + 1, row
+            if all(map(_is_name, row)):
+                raise UserError(f"row {number + 1} looks like the header; remove the title above")
+    is_counted = filled[first] > 1 and "".join(names) == "".join(map(str, range(filled[first])))
+    if headed or is_counted or shape_of(dict.fromkeys(names, "")):  # pandas counts them: ",0,1"
+        return first + 1, names
+    # Otherwise a header is a row of names that never come again, above more than names.
+    repeats = any(
+        name and [name] == row[n : n + 1] for n, name in enumerate(names) for row in below
+    )
+    if repeats or not all(map(_is_name, names)):
+        return 0, numbers
+    if not all(_is_name(cell) for row in below for cell in row):
+        return first + 1, numbers if field in numbers else names
+    if field:
+        return (0, numbers) if field in numbers else (first + 1, names)
+    raise Unclear(
+        f"cannot tell whether its first line is a header; if so, name one of "
+        f"{listed(map(repr, names))} with --text-field, and if not, give a number, as in "
+        f"--text-field {len(names)}",
+        names + numbers,
+    )
+
+
+def csv_rows(file: TextIO, usual_separator: str, field: str | None, headed: bool = False) -> Rows:
     def read_line() -> str:
-        line = file.readline(MAX_ROW + 1)
-        if len(line) > MAX_ROW:
+        if len(line := file.readline(MAX_ROW + 1)) > MAX_ROW:
             raise UserError(f"a row has over {MAX_ROW:,} characters; save it as a text file")
         return line
 
     csv.field_size_limit(MAX_ROW)
     lines = iter(read_line, "")
-    head = list(islice(lines, 20))
-    number = int(field) if field and field.isdecimal() and not headed else 0
-    start, separator = find_header(head, separators, "text" if number else field or "text")
-    reader = csv.reader(
-        chain(head[start:], lines),
-        delimiter=separator,
-        quoting=csv.QUOTE_NONE if is_unquoted(head, separators) else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
+    head = list(islice(lines, 50))
     try:
-        first = list(islice(((cells, reader.line_num) for cells in reader), 20))
-        header = [name.strip() for name in first[0][0]] if first else []
-        filled = [cells for cells, _ in first if any(cells)]
-        if headed or not filled or has_header(filled, None if number else field, bool(number)):
-            del first[:1]
-            if 0 < number <= len(header) and field not in header:
-                header[number - 1] = str(field)
-            least = 0
-        else:
-            header, least = [str(n + 1) for n in range(len(header))], len(header)
-        for cells, line in chain(first, ((cells, reader.line_num) for cells in reader)):
-            if any(cells[len(header) :]) or (len(cells) < least and any(cells)):
+        separator = _separator(head, usual_separator, field or "text")
+        # Many TSV files quote nothing. It shows in a cell that goes on after a quote: "Hi" I said
+        bare = usual_separator == "\t" and re.search(r'(^|\t)"[^"\t]*"[^"\t\n]', "\t".join(head))
+        quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+        reader = csv.reader(chain(head, lines), delimiter=separator, quoting=quoting, strict=True)
+        first = list(islice(reader, 20))
+        start, header = _find_header(first, field, headed) if first else (0, [])
+        for number, cells in enumerate(chain(first[start:], reader), start + 1):
+            is_short = not start and len(cells) < len(header) and any(cells)
+            if is_short or any(cells[len(header) :]):
                 raise UserError(
-                    f"line {start + line} has {len(cells)} cells but the first has {len(header)}; "
-                    f"remove any title above the header, and quote cells that hold {separator!r}. "
-                    'If each line is a text, rename it to .txt and add --split-on "\\n"'
+                    f"row {number} has {len(cells)} cells and others have {len(header)}; remove "
+                    f"any title above the header, and quote cells that hold {separator!r}. If "
+                    'each line is a text, rename it to .txt and add --split-on "\\n"'
                 )
             yield dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise UserError(f"line {start + reader.line_num} is badly quoted: {error}") from error
+        raise UserError(f"it is badly quoted: {error}") from error
 
 
 def json_rows(file: TextIO, flatten: bool = False) -> Rows:
@@ -89,8 +128,7 @@ def json_rows(file: TextIO, flatten: bool = False) -> Rows:
             raise UserError(f"row {number} is nested too deep") from error
         except json.JSONDecodeError as error:
             text, at = text[at:], 0
-            more = file.read(max(2**20, len(text))) if len(text) <= MAX_ROW else ""
-            if more:
+            if len(text) <= MAX_ROW and (more := file.read(max(2**20, len(text)))):
                 text += more
                 continue
             if not text and brackets == "[":
@@ -104,84 +142,50 @@ def json_rows(file: TextIO, flatten: bool = False) -> Rows:
         yield value if isinstance(value, dict) else {} if value is None else {"text": value}
 
 
-def _rows_of(batch: Any) -> list[Row]:
+def _decoded(value: Any, kind: Any) -> Any:
     """`datasets` stores objects whose keys differ as JSON text, of the Arrow type arrow.json."""
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if getattr(kind, "extension_name", ""):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: _decoded(inner, kind.field(name).type) for name, inner in value.items()}
+    return [_decoded(inner, kind.value_type) for inner in value]
 
-    def decode(value: Any, kind: Any) -> Any:
-        if value is None or "arrow.json" not in str(kind):
-            return value
-        if getattr(kind, "extension_name", ""):
-            return json.loads(value)
-        if isinstance(value, dict):
-            return {name: decode(inner, kind.field(name).type) for name, inner in value.items()}
-        return [decode(inner, kind.value_type) for inner in value]
 
-    rows = batch.to_pylist()
-    for column in (column for column in batch.schema if "arrow.json" in str(column.type)):
-        for row in rows:
-            row[column.name] = decode(row[column.name], column.type)
-    return rows
+def _rows_of(batch: Any) -> list[Row]:
+    kinds = {
+        column.name: column.type for column in batch.schema if "arrow.json" in str(column.type)
+    }
+    return [row | {n: _decoded(row[n], kinds[n]) for n in kinds} for row in batch.to_pylist()]
 
 
 def arrow_rows(file: IO[bytes], kind: str) -> Rows:
-    import pyarrow
     import pyarrow.parquet
 
-    try:
-        if kind == ".arrow":
-            batches = pyarrow.ipc.open_stream(file)
-        else:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(256, use_threads=False)
-        for batch in batches:
-            yield from _rows_of(batch)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"cannot read it as a table: {error}") from error
+    if kind == ".arrow":
+        batches = pyarrow.ipc.open_stream(file)
+    else:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        batches = table.iter_batches(256, use_threads=False)
+    for batch in batches:
+        yield from _rows_of(batch)
 
 
-def dataset_rows(path: str, kept: Path | None = None, **options: Any) -> Rows:
-    """Stream the rows that `datasets.load_dataset(path, **options)` names. What arrives is
-    `kept` in a folder, from which a later call goes on."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # else local loads phone home
-    first, last = 0, None
-    if sliced := re.fullmatch(r"(.*)\[(\d*):(\d*)\]", options.get("split", "")):
-        options["split"], first = sliced[1], int(sliced[2] or 0)  # streams take no slices
-        last = int(sliced[3]) if sliced[3] else None
-    batches = _batches(path, options, kept)
-    try:
-        yield from islice((row for batch in batches for row in _rows_of(batch)), first, last)
-    finally:
-        batches.close()
-        gc.collect()  # else a Parquet stream that is left early can abort Python at exit
-
-
-def _batches(path: str, options: dict[str, Any], kept: Path | None) -> Generator[Any, None, None]:
+def dataset_rows(path: str, config: str, split: str) -> Rows:
+    """A stream from the Hub or a folder. `datasets` itself retries a read that fails."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or a local load phones home.
     import datasets
-    from pyarrow import feather
 
-    stem = digest(f"{path} {options}")
-    files: Iterator[Path] = (Path(kept or "", f"{stem}-{n}.arrow") for n in count())
-    file, state, pauses = next(files), None, iter(download.PAUSES)
-    while kept and file.exists():
-        batch = feather.read_table(file, memory_map=False)
-        file, state = next(files), json.loads(batch.schema.metadata[b"state"])
-        yield batch
-    while True:
-        try:
-            dataset = datasets.load_dataset(path, streaming=True, **options).with_format("arrow")
-            if state:
-                dataset.load_state_dict(state)
-            for batch in dataset.iter(batch_size=256):
-                state, pauses = dataset.state_dict(), iter(download.PAUSES)
-                if kept:
-                    kept.mkdir(exist_ok=True)
-                    marked = batch.replace_schema_metadata({"state": json.dumps(state)})
-                    with replacing(file) as partial:
-                        feather.write_feather(marked, partial)
-                    file = next(files)
-                yield batch
-            return
-        except Exception as error:  # the network, Arrow and the Hub each raise their own kinds
-            if not (kept and state) or (pause := next(pauses, None)) is None:
-                raise download.Dropped(f"cannot read it as a dataset: {error}") from error
-            time.sleep(pause)
+    first, last, batches = 0, None, None
+    if sliced := re.fullmatch(r"(.*)\[(\d*):(\d*)\]", split):  # A stream takes no slice.
+        split, first, last = sliced[1], int(sliced[2] or 0), int(sliced[3]) if sliced[3] else None
+    try:
+        dataset = datasets.load_dataset(path, config or None, split=split, streaming=True)
+        batches = dataset.with_format("arrow").iter(batch_size=256)
+        yield from islice(chain.from_iterable(map(_rows_of, batches)), first, last)
+    except Exception as error:  # The network, Arrow and the Hub each raise their own kinds.
+        raise Unreachable(f"cannot read it as a dataset: {error}") from error
+    finally:  # Or a Parquet stream that is left early can abort Python at its exit.
+        del batches
+        gc.collect()

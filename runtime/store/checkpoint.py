@@ -174,16 +174,28 @@ class Checkpoint:
         return self.load("cpu", model_class, **changes).train()
 
 
+def _is_ours(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and b"nanoglu" in (
+        folder / "config.json"
+    ).read_bytes()
+
+
 def named_tokenizer(settings: Settings) -> Tokenizer | None:
     """The one of --init-from or --tokenizer, unless the run trains its own."""
     if settings.init_from:
         return Checkpoint.open(settings.init_from).tokenizer
     if settings.tokenizer in ("bpe", "chars"):
         return None
-    try:
-        return Checkpoint.open(settings.tokenizer).tokenizer
-    except UserError as error:
-        raise UserError(f"--tokenizer takes bpe, chars or a model: {error}") from error
+    path = Path(settings.tokenizer).expanduser()
+    if (path / RECORD).exists() or _is_ours(path):
+        return Checkpoint.open(path).tokenizer
+    from data import borrowing
+    from runtime.hub import download
+
+    if not path.exists() and not is_hub_name(settings.tokenizer):
+        raise UserError(f"--tokenizer takes bpe, chars, a file, a folder or a Hub name, not {path}")
+    folder = path if path.exists() else download(settings.tokenizer, *borrowing.FILES)
+    return borrowing.borrow(folder)
 
 
 def locate(name: str) -> Path:

@@ -146,14 +146,13 @@ class Run:
             "parameters": sum(p.numel() for p in self.model.parameters()),
             "ffn_width": self.config.width,
             "vocab_size": self.config.vocab_size,
-            "tokenizer": corpus.tokenizer.digest,
+            "tokenizer": corpus.digest,
             "train_tokens": corpus.train.count,
             "epoch_tokens": corpus.train.epoch(self.settings.context),
             "texts": corpus.texts,
             "data_code": corpus.code,
-            "reader": 1
-            if self.earlier and self.earlier.get("reader", 1) == 1
-            else 2 + corpus.chats,
+            "reader": corpus.rules,
+            "conversations": corpus.chats,
             "saved": bool(self.step),
             "settings": self.settings.fixed(),
             "added_settings": {name: getattr(self.config, name) for name in ADDED},
