@@ -127,8 +127,10 @@ class Reader:
                 file.seek(0)
             yield file
         except UnicodeDecodeError as error:
-            block, at = error.object, raw.tell() - len(error.object) + error.start
-            before = block[: error.start].decode(self.encoding, "ignore")[-30:]
+            at = raw.tell() - len(error.object) + error.start
+            raw.seek(start := max(0, at - 4096))
+            block = raw.read(8192)
+            before = block[: at - start].decode(self.encoding, "ignore")[-30:]
             wide = re.sub("[\0-\x7f]", "", block.decode(self.encoding, "replace"))
             other = "utf-16" if block.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "cp1252"
             advice = f"if all of the file is in another encoding, name it, as in --encoding {other}"

@@ -67,6 +67,11 @@ TABLES = {
     "title.csv": "Export, May 2024\n\n" + as_csv(separator=";"),
     "padded-title.csv": "Export,\n,\n" + as_csv(),
     "title-and-other-name.csv": "Export\n" + as_csv(("id", "body")),
+    "two-rows.csv": "Ids,,,Words\na,b,c,body\n"
+    + "".join(
+        f"1,2,3,{line}\n"
+        for line in ["NA", "007", "null", '"She said, ""no; never""."', '"two\nlines"', *ROWS[5:]]
+    ),
     "excel.csv": "sep=;\n" + as_csv(separator=";"),
     "empty-rows.csv": "\n" + as_csv().replace("NA\n", "NA\n\n,\n9, \n") + "\n\n",
     "clean.jsonl": JSONL,
@@ -128,6 +133,7 @@ def test_any_cells_come_back_from_csv_and_json(rows, separator):
             "60 of 67 rows have their text under 'body'",
         ),
         ("a.jsonl", JSONL + '{"body": "Some words."}\n' * 6000, "under 'body'"),
+        ("a.txt", "él ".encode() * 9000 + b"\xc3", "mend or delete"),
         ("a.txt", "él ".encode() * 9000 + b"le\xc3n", "byte 36,002, after"),
         ("a.txt.gz", gzip.compress("é è le".encode() + b"\xc3n", mtime=0), "mend or delete that"),
         ("a.jsonl", JSONL + '["a", "b"]', "row 8 is an array"),

@@ -48,8 +48,9 @@ def _find_header(rows: list[list[str]], field: str | None, headed: bool) -> tupl
     """How many of the first rows are no data, and the columns' names, or else their numbers."""
     rows = [[cell.strip() for cell in row] for row in rows]
     filled = [sum(map(bool, row)) for row in rows]
-    first = next(n for n, cells in enumerate(filled) if cells >= min(2, max(filled)))
-    names, below = rows[first], rows[first + 1 :]  # Rows of one cell above them are a title.
+    full = max(filled) - (max(filled) > 2)  # An index column may have no name.
+    first = next(n for n, cells in enumerate(filled) if cells >= full)
+    names, below = rows[first], rows[first + 1 :]  # Emptier rows above them are a title.
     numbers = [str(n + 1) for n in range(len(names))]
     for number, row in enumerate(rows):
         if field not in numbers and any(same_name(cell, field or "text") for cell in row):
