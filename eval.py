@@ -3,7 +3,6 @@
 from runtime import machine  # isort: skip  # It has to come before torch.
 
 import json
-import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +13,15 @@ import tyro
 from analysis import summary
 from analysis.inspection import MAX_TOKENS, inspect
 from analysis.page import make_page
+from analysis.scoring import score
 from analysis.yardsticks import yardsticks
 from configs.settings import Device, Precision, Settings, parse
 from data.batches import Tokens
 from data.corpus import Corpus, prepare, prepare_again
 from data.files import BEST, CONFIG, LAST, PAGE, is_ids, write_whole
-from data.messages import UserError, command, note, progress
+from data.messages import UserError, command, note
 from runtime.store.checkpoint import Checkpoint, locate
 from runtime.store.run import read_record, read_run_settings
-from train import total_loss
 
 
 @dataclass(frozen=True)
@@ -117,17 +116,8 @@ def evaluate(flags: Flags) -> dict[str, float]:
     corpus, tokens = _corpus(flags, opened, settings)
     machine.tune_process(device)
     model = opened.load(device, allow_edits=flags.allow_edits)
-    with progress("scoring", tokens.scored, "token", unit_scale=True) as bar:
-        settings = replace(settings, precision=precision)
-        scores = tokens.scores(total_loss(model, tokens, settings, slice(None), None, bar.update))
-    return {
-        "val_loss": scores["val_loss"],
-        "perplexity": math.exp(min(scores["val_loss"], 700)),  # beyond that, exp overflows
-        "val_bpb": scores["val_bpb"],
-        "tokens": tokens.scored,
-        "bytes": tokens.scored_bytes,
-        "context": settings.context,
-    } | ({} if flags.data else yardsticks(corpus))
+    scores = score(model, tokens, replace(settings, precision=precision))
+    return scores | ({} if flags.data else yardsticks(corpus))
 
 
 def explain(flags: Flags, path: Path) -> None:

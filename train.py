@@ -19,10 +19,8 @@ from runtime import checks
 from runtime.optimizer import make_optimizer, schedule
 from runtime.shortcuts import SampledSoftmax, start_from_text
 from runtime.store.options import read_options
-from runtime.store.run import Run
+from runtime.store.run import OnStep, Run, figures_of
 
-# A function that is called after each step, with its number and any figures that were logged.
-OnStep = Callable[[int, dict[str, float]], object]
 HAS_ANALYSIS = (ROOT / "analysis/watching.py").exists()  # The core also runs without that folder.
 
 
@@ -113,8 +111,8 @@ def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, on_ste
     evaluating = step == settings.steps or step % settings.eval_every == 0
     saving = step == settings.steps or step % settings.save_every == 0 or stopping
     logging = evaluating or step % settings.log_every == 0
-    # A model can have more logged, as with self.figures = {"aux_loss": aux_loss.detach()}.
-    figures = dict(getattr(run.model, "figures", {}))
+    # Any module can have more logged, as with self.figures = {"aux_loss": aux_loss}.
+    figures = figures_of(run.model) if logging else {}
     if logging or saving:  # Reading the loss waits for the device, so other steps do not.
         run.check_finite(train_loss := run.job.sum(loss.item()) / run.job.size)
     with run.paused():
@@ -138,8 +136,9 @@ def evaluate(run: Run, batches: int | None = None) -> dict[str, float]:
     """Score the held-out text, or its first `batches`. Each process takes its share."""
     job, text = run.job, run.corpus.val
     rows = run.micro_batch_size if job.device.type == "cuda" else None  # enough to fill a GPU
-    nats = total_loss(run.model, text, run.settings, slice(job.rank, batches, job.size), rows)
-    return text.scores(job.sum(nats))
+    share = slice(job.rank, batches, job.size)
+    nats, wrong = total_loss(run.model, text, run.settings, share, rows)
+    return text.scores(job.sum(nats), set().union(*job.gather(wrong)))
 
 
 @torch.no_grad()
@@ -150,24 +149,27 @@ def total_loss(
     share: slice,
     rows: int | None = None,
     on_batch: Callable[[int], object] = lambda scored: None,
-) -> float:
-    """The nats summed over consecutive windows of a text, in a `share` of its batches.
+) -> tuple[float, set[int]]:
+    """The nats summed over a `share` of a text's batches, and the answers that it gets wrong.
 
     They come from the logits, so a term that model.py adds to its own loss is not counted.
     """
     was_training, device, sums = model.training, checks.device_of(model), []
+    wrong: set[int] = set()
     rows = rows or max(1, min(2048, 2**22 // model.config.vocab_size) // settings.context)
     model.eval()
     with torch.autocast(
         device.type, machine.DTYPES[settings.precision], settings.precision != "fp32"
     ):
         for batch in text.in_order(settings.context, rows, share):
-            inputs, targets = machine.to_device(batch, device)
-            logits = model(inputs).flatten(0, 1).float()
-            sums.append(F.cross_entropy(logits, targets.flatten(), reduction="sum").item())
+            inputs, targets, *answers = machine.to_device(batch, device)
+            logits, targets = model(inputs).flatten(0, 1).float(), targets.flatten()
+            sums.append(F.cross_entropy(logits, targets, reduction="sum").item())
+            for numbers in answers:  # Conversations say which answer each target is a part of.
+                wrong.update(numbers.flatten()[logits.argmax(-1) != targets].tolist())
             on_batch(int((batch[1] >= 0).sum()))
     model.train(was_training)
-    return math.fsum(sums)
+    return math.fsum(sums), wrong
 
 
 def watch(run: Run, on_step: OnStep | None) -> OnStep:
@@ -176,7 +178,7 @@ def watch(run: Run, on_step: OnStep | None) -> OnStep:
         return on_step or (lambda step, figures: note(str(figures)) if figures else None)
     from analysis import watching
 
-    return watching.watch(run, on_step)
+    return watching.watch(run, on_step, partial(total_loss, run.model, run.corpus.val))
 
 
 @command

@@ -25,7 +25,7 @@ def clipped(name: str) -> str:
 def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
     axes.set_title(printable(title), loc="left", parse_math=False)
     axes.set_xlabel(x_label, parse_math=False)
-    axes.set_ylabel(y_label)
+    axes.set_ylabel(y_label, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
@@ -37,7 +37,11 @@ def save_figure(figure: Figure, path: Path, dpi: int) -> None:
 
 
 def plot_run(
-    lines: list[Line], name: str, path: Path, yardsticks: dict[str, float] | None = None
+    lines: list[Line],
+    name: str,
+    path: Path,
+    yardsticks: dict[str, float],
+    estimates: dict[int, float],
 ) -> None:
     figure = Figure(figsize=(7, 4.7))
     figure.subplots_adjust(left=0.1, right=0.97, bottom=0.22, top=0.93)
@@ -45,14 +49,26 @@ def plot_run(
     axes.plot(
         *series(lines, "train_loss"), color=COLOURS[0], lw=1, alpha=0.6, label="training batch"
     )
+    if estimates:
+        axes.plot(
+            [*estimates],
+            [*estimates.values()],
+            "o:",
+            color=COLOURS[1],
+            ms=4,
+            mfc="white",
+            label="estimated from a part",
+        )
     axes.plot(*series(lines, "val_loss"), "o-", color=COLOURS[1], ms=4, label="held-out text")
     if scored := [line for line in lines if line.get("val_loss") and line.get("val_bpb")]:
         best = min(scored, key=lambda line: line["val_loss"])
-        label = f"best, at step {best['step']:,}: {best['val_bpb']:.2f} bits a byte"
+        label = f"best, at step {best['step']:,}: {best['val_loss']:.2f}"
         axes.plot(best["step"], best["val_loss"], "*", color=COLOURS[4], ms=13, label=label)
-        if bits := (yardsticks or {}).get("bigram_bpb"):
+        if bits := yardsticks.get("bigram_bpb"):
             nats = bits * best["val_loss"] / best["val_bpb"]
-            axes.axhline(nats, color="0.4", lw=1, ls="--", label=f"token pairs: {bits:.2f}")
+            axes.axhline(
+                nats, color="0.4", lw=1, ls="--", label=f"counting token pairs: {nats:.2f}"
+            )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
     figure.legend(frameon=False, loc="lower center", ncols=2, fontsize=9)

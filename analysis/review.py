@@ -3,10 +3,11 @@
 import os
 import textwrap
 from contextlib import suppress
+from dataclasses import replace
 
 from analysis import advice
 from analysis.logs import series
-from analysis.summary import describe_end, outside_embedding
+from analysis.summary import describe_end, has_short_documents, outside_embedding
 from analysis.yardsticks import BLOCK, SEARCHED_BLOCKS, longest_copy
 from configs.settings import Settings
 from data.chat.packing import Packed
@@ -89,18 +90,23 @@ def _advise(run: Run, lines: list[Line]) -> tuple[str, str]:
     return f"{chosen.capitalize()} would help most. {_reason(chosen, signs, settings)}", command
 
 
-def review(run: Run, sample: str) -> str:
+def review(run: Run, samples: list[str]) -> str:
     """It also adds its findings to run.json."""
-    tokenizer, lines, command = run.corpus.tokenizer, read_log(run.folder), ""
-    ids = tokenizer.encode_passages([sample])[0]
-    copied, document = longest_copy(ids, run.corpus.train), [tokenizer.bos, *ids, tokenizer.eos]
-    is_document = (
-        0 < len(ids) == len(copied) and longest_copy(document, run.corpus.train) == document
+    tokenizer, text, lines, command = (
+        run.corpus.tokenizer,
+        run.corpus.train,
+        read_log(run.folder),
+        "",
     )
-    passage = tokenizer.decode(copied)
+    documents = [[tokenizer.bos, *ids, tokenizer.eos] for ids in tokenizer.encode_passages(samples)]
+    whole = sum(len(ids) > 2 and longest_copy(ids, text) == ids for ids in documents)
+    passage = tokenizer.decode(copied := longest_copy(documents[0][1:-1], text))
     run.record["longest_copy"] = {"tokens": len(copied), "text": passage}
     parts = {"result": _describe_result(run)} if run.best else {}
-    parts["copying"] = _describe_copy(run, len(copied), passage, is_document)
+    parts["copying"] = _describe_copy(run, len(copied), passage, whole > 0)
+    if samples[1:]:
+        verdict = f"Of these {len(samples)}, the training text has {whole} as whole documents."
+        parts["copying"] = verdict
     if series(lines, "val_loss")[1]:  # The log may have been deleted.
         parts["next"], command = _advise(run, lines)
     with suppress(OSError, UserError), locked(run.folder):  # A full disk costs only the figures.
@@ -118,11 +124,13 @@ def show_last_lines(run: Run) -> None:
     note(describe_end(run))
     model, tokenizer = best.load(settings.device), best.tokenizer
     how = Sampling(max_new_tokens=128, seed=settings.seed)
+    question, texts = list[int](), [""] * (12 if has_short_documents(run.corpus) else 1)
     if isinstance(run.corpus.val, Packed):
         question, _ = run.corpus.val.first_exchange()
-        text = "".join(continue_ids(model, tokenizer, question, how))
+        texts = ["".join(continue_ids(model, tokenizer, question, how))]
     else:
-        question, text = [], "".join(piece for _, piece in stream(model, tokenizer, how))
-    print(printable((tokenizer.decode(question) + text).expandtabs()), flush=True)
+        for number, piece in stream(model, tokenizer, replace(how, num_samples=len(texts))):
+            texts[number] += piece
+    print(printable((tokenizer.decode(question) + "\n".join(texts)).expandtabs()), flush=True)
     chat = ["--chat"] if run.corpus.chats else []
-    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}\n\n{review(run, text)}")
+    note(f"\nFor more: {command_line('sample', short(run.folder), *chat)}\n\n{review(run, texts)}")

@@ -132,6 +132,11 @@ def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> li
     return [f"warning: {line}" for line in found]
 
 
+def has_short_documents(corpus: Corpus) -> bool:
+    """Such as names, of which one says little about a model."""
+    return not corpus.chats and corpus.train.count < 32 * corpus.train.text.documents
+
+
 def describe_text(corpus: Corpus) -> str:
     """What was read, and how the first document begins: for a conversation, its first answer."""
     ids = corpus.train.read(0, min(200, corpus.train.count)).tolist()
@@ -195,6 +200,7 @@ def describe_scores(label: str, scores: dict[str, float]) -> str:
     return (
         f"{label:9} held-out loss {scores['val_loss']:.4f} nats a token, "
         f"{scores['val_bpb']:.4f} bits a byte"
+        + (f", {scores['val_exact']:.1%} of answers exact" if "val_exact" in scores else "")
     )
 
 
@@ -218,4 +224,5 @@ def describe_end(run: Run) -> str:
             f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"
         )
     step = run.best.get("step", run.step)
-    return f"{warning}\nA sample from the best checkpoint, of step {step:,}:\n"
+    what = "Samples" if has_short_documents(run.corpus) else "A sample"
+    return f"{warning}\n{what} from the best checkpoint, of step {step:,}:\n"

@@ -11,6 +11,7 @@ import torch
 from analysis import summary
 from analysis.pacing import Pacer
 from analysis.yardsticks import yardsticks
+from data.batches import Tokens
 from data.chat.packing import Packed
 from data.corpus import Corpus
 from data.files import BOARD, PLOT, SAMPLES, replacing, write_whole
@@ -18,57 +19,82 @@ from data.messages import note, note_once, printable, progress
 from model import Llama
 from runtime import checks, trackers
 from runtime.generation import encode_prompt
-from runtime.store.run import Line, Run, read_log
+from runtime.store.run import Line, OnStep, Run, read_log
 
-OnStep = Callable[[int, Line], object]
 PLOT_EVERY = 60  # seconds
-SAMPLE_TOKENS = 32
+SAMPLE_TOKENS, PROMPT_TOKENS = 32, 4
+LOOKS, LOOK_TOKENS = (
+    5,
+    4096,
+)  # A run shows at least so many scores. An estimate is of so many tokens.
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
 
 
-def watch(run: Run, on_step: OnStep | None) -> OnStep:
+def watch(run: Run, on_step: OnStep | None, total_loss: Callable) -> OnStep:
     """The function to call after each step. `on_step` takes the place of the display."""
-    watchers = [on_step or display(run)]
+    watchers: list[OnStep] = [on_step] if on_step else []
     with run.job.together():
-        watchers += [Recorder(run)] if run.writes else []
+        if run.writes:
+            watchers.append(recorder := Recorder(run))
+            watchers += [] if on_step else [Display(run, recorder, total_loss)]
     watchers += [Pacer(run)] if run.settings.minutes else []
     return lambda step, line: [watcher(step, line) for watcher in watchers]
 
 
-def display(run: Run) -> OnStep:
-    """Say what the run chose, and return the function that moves its progress bar."""
-    note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
-    if run.writes:  # They come before training, so that loss.png can show them from the start.
-        run.note_down(yardsticks=yardsticks(run.corpus))
-    if run.best and not run.step:
-        note(summary.describe_scores("before", run.best))
-    bar = run.stack.enter_context(
-        progress("training", run.settings.steps, "step", initial=run.step)
-    )
+class Display:
+    """What the run chose, its progress bar, and how its score and its writing improve."""
 
-    def on_step(step: int, line: Line) -> None:
+    def __init__(self, run: Run, recorder: "Recorder", total_loss: Callable):
+        self.run, self.recorder, self.total_loss = run, recorder, total_loss
+        note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
+        run.note_down(yardsticks=yardsticks(run.corpus))  # for loss.png
+        if not run.step:
+            self.show("before" if run.best else "step 0", run.best or self.estimate())
+        self.bar = run.stack.enter_context(
+            progress("training", run.settings.steps, "step", initial=run.step)
+        )
+
+    def __call__(self, step: int, line: Line) -> None:
+        steps, every = self.run.settings.steps, self.run.settings.eval_every
         if line:
             speed = f"{line['tokens_per_s']:,.0f} tokens/s"
-            bar.set_postfix_str(f"loss {line['train_loss']:.3f}, {speed}", refresh=False)
-        bar.total = run.settings.steps
-        bar.update()
+            self.bar.set_postfix_str(f"loss {line['train_loss']:.3f}, {speed}", refresh=False)
+        self.bar.total = steps
+        self.bar.update()
         if "val_loss" in line:
-            note(summary.describe_scores(f"step {step}", line))
+            self.show(f"step {step}", line)
+        elif steps < LOOKS * every and step % max(10, -(-steps // LOOKS)) == 0:
+            self.show(f"step {step}", self.estimate())
 
-    return on_step
+    def estimate(self) -> Line:
+        """The scores on the same few windows, spread over the held-out text."""
+        run, text, scored = self.run, self.run.corpus.val, list[int]()
+        share = slice(0, None, max(1, text.count // LOOK_TOKENS))
+        nats, _ = self.total_loss(run.settings, share, 1, scored.append)
+        scores = Tokens.scores(text, nats / sum(scored) * text.scored, set())
+        self.recorder.estimates[run.step] = scores["val_loss"]
+        return scores | {"estimated": True}
+
+    def show(self, label: str, scores: Line) -> None:
+        sample = self.recorder.sample if "step" in scores and self.run.step else ""
+        sample = sample or short_sample(self.run.model, self.run.corpus)
+        note(summary.describe_scores(label, scores) + " (estimated)" * ("estimated" in scores))
+        note("        | " + " ".join(re.sub(r"\s*\n", " / ", sample.strip()).split())[:88])
 
 
 def short_sample(model: Llama, corpus: Corpus) -> str:
-    """What the model writes unprompted, or to a held-out question, always from the same seed."""
+    """How the model goes on from the held-out text's first tokens, always from the same seed."""
     tokenizer, ends = corpus.tokenizer, corpus.tokenizer.ends
-    prompt, text = encode_prompt(tokenizer, ""), ""
+    length = 0 if summary.has_short_documents(corpus) else min(PROMPT_TOKENS, corpus.val.scored)
+    prompt = encode_prompt(tokenizer, "") + corpus.val.read(1, length).tolist()
+    text = tokenizer.decode(prompt[len(prompt) - length :])
     if isinstance(corpus.val, Packed):
         prompt = corpus.val.first_exchange()[0][-64:]
         text = tokenizer.decode(prompt)
     with checks.probing(model):
         tokens = torch.tensor([prompt], device=checks.device_of(model))
         tokens = Llama.generate(model, tokens, SAMPLE_TOKENS, 0.8)
-    decode = tokenizer.decoder(prompt if prompt == [tokenizer.bos] else [])
+    decode = tokenizer.decoder([] if corpus.chats else prompt)
     for token in tokens[0, len(prompt) :].tolist():
         if token in ends and corpus.chats:
             break
@@ -83,6 +109,7 @@ class Recorder:
         from torch.utils.tensorboard import SummaryWriter
 
         self.run, self.plotted = run, time.perf_counter()
+        self.sample, self.estimates = "", dict[int, float]()  # The display adds to those.
         trackers.start(run.job.accelerator, run.settings, run.folder, run.stack)
         # What a killed run showed beyond its checkpoint goes, so that no step stands twice.
         self.board = SummaryWriter(str(run.folder / BOARD), purge_step=run.step + 1)
@@ -108,7 +135,7 @@ class Recorder:
         for name, value in figures.items():
             self.board.add_scalar(name, value, step)
         if "val_loss" in line:
-            sample = short_sample(self.run.model, self.run.corpus)
+            self.sample = sample = short_sample(self.run.model, self.run.corpus)
             # It is indented, or TensorBoard would read it as Markdown.
             self.board.add_text("sample", textwrap.indent(sample, "    "), step)
             if self.keeps_samples:
@@ -125,7 +152,7 @@ class Recorder:
         try:
             if lines := read_log(folder):
                 with replacing(folder / PLOT) as partial:
-                    plot_run(lines, folder.resolve().name, partial, others)
+                    plot_run(lines, folder.resolve().name, partial, others, self.estimates)
         except OSError as error:  # On Windows, a viewer may hold the file open.
             note_once(f"cannot write {folder / PLOT}: {error.strerror}")
         self.plotted = time.perf_counter()

@@ -1,5 +1,6 @@
 """One report that shows whether a GPU works, and how well: `make gpu-check`."""
 
+import itertools
 import json
 import os
 import platform
@@ -7,78 +8,138 @@ import re
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Any
 
 import psutil
 import torch
-import tyro
 
-from benchmarks import speed
 from benchmarks.measure import table
-from configs.settings import parse
+from configs.settings import Device, Settings, parse
 from data.messages import ROOT, UserError, command, note
 from runtime import machine
+from runtime.store.checkpoint import NAMES
+from runtime.store.options import choose_settings, parse_given
+from runtime.store.run import read_record
+from train import train
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
-SMALL += " --negatives 0"  # as in the large preset
 # The seconds after the start by which each part must end, so that time left over is passed on.
-PARTS = {"tests": 240, "ours": 360, "theirs": 470}
+PARTS = {"tests": 240, "ours": 380, "theirs": 470}
+TIMED = {"cuda": 8, "mps": 8, "cpu": 1}  # seconds of steps
 # What the profiler records when the host waits for a result.
-WAITS = {"cuda": ("cudaStreamSynchronize", "cudaEventSynchronize"), "cpu": ("aten::item",)}
+WAITS = {"cudaStreamSynchronize", "cudaEventSynchronize"}
 
 
 @dataclass(frozen=True)
 class Flags:
     """Run the GPU tests and profile the 124M model beside transformers, within eight minutes."""
 
-    device: Annotated[str, tyro.conf.arg(metavar="{cuda,cpu}")] = "cuda"
-    """cpu runs the same code at a small size."""
+    device: Device = "auto"
+    """auto takes CUDA or MPS. cpu runs the same code at a small size."""
     out: Path = Path("runs/gpu-check.md")
     """Where the report goes."""
 
 
+def plan(device: str, run: Path) -> Settings:
+    """The 124M preset on the default text. A small card takes what it fits at a time as a step."""
+    flags = f"--config gpu-124m --device {device} --log-every 999 {SMALL * (device == 'cpu')}"
+    flags += " --compile on" * (device != "mps")
+    settings, _ = choose_settings(parse_given([*flags.split(), "--out", str(run)]) | {"data": ()})
+    rows = machine.micro_batch_size(settings, settings.model_config(), 1)
+    batch_size = settings.batch_size if machine.peak_flops(device) else rows
+    return replace(settings, batch_size=batch_size, micro_batch_size=rows)
+
+
+class Clock:
+    """It times steps for some seconds, after the first ones, and then ends their loop."""
+
+    def __init__(self, settings: Settings):
+        self.settings, self.start, self.figures = settings, 0.0, dict[str, Any]()
+
+    def __call__(self, step: int, first: int = 3) -> None:
+        settings, now = self.settings, time.perf_counter()
+        if step == first or (step > first + 1 and now > self.start + TIMED[settings.device]):
+            torch.get_device_module(settings.device).synchronize()
+            took, self.start = time.perf_counter() - self.start, time.perf_counter()
+            if step > first:
+                speed = (step - first) * settings.batch_size * settings.context / took
+                peak = torch.cuda.max_memory_allocated() if settings.device == "cuda" else 0
+                self.figures = {"tokens_per_s": speed, "peak_mb": peak / 1e6}
+                raise StopIteration
+
+
 def ours(run: Path, device: str) -> dict[str, Any]:
-    """A real run. One stretch of its warm-up is profiled, short of the step that logs."""
+    """A real run, whose third step is profiled."""
     from torch._dynamo.utils import counters
 
-    steps, on_gpu = speed.timing_plan(device)[1], device == "cuda"
-    profiler, graphs = torch.profiler.profile(), []
+    clock, profiler, graphs = Clock(settings := plan(device, run)), torch.profiler.profile(), []
 
     def on_step(step: int, figures: object) -> None:
         graphs.append(counters["stats"]["unique_graphs"])
-        if step == steps:
-            profiler.start()
-        if step == 2 * steps - 1:
-            profiler.stop()
+        if step in (2, 3):
+            profiler.start() if step == 2 else profiler.stop()
+        clock(step)
 
-    row = speed.our_training(
-        run, f"{speed.LARGE if on_gpu else SMALL} --compile on", device, on_step
-    )
-    events = list(profiler.key_averages())
+    with suppress(StopIteration):
+        train(replace(settings, steps=10**6, eval_every=10**6, save_every=10**6), on_step=on_step)
+    events, on_cuda = list(profiler.key_averages()), device == "cuda"
     costs = {
-        event.key: event.self_device_time_total if on_gpu else event.self_cpu_time_total
+        event.key: event.self_device_time_total if on_cuda else event.self_cpu_time_total
         for event in events
-        if event.device_type.name.lower() == device and not event.is_user_annotation
+        if (event.device_type.name == "CUDA") == on_cuda and not event.is_user_annotation
     }
-    whole, names = sum(costs.values()) or 1, [event.key for event in events]
-    fused = sorted(n for n in names if re.match(r"aten::_scaled_dot_product_\w+", n))
-    return row | {
-        "attention": ", ".join(fused) or "no fused kernel",
+    fused = (e.key for e in events if re.match(r"aten::_scaled_dot_product_\w+", e.key))
+    costliest, whole = sorted(costs, key=costs.__getitem__)[::-1][:10], sum(costs.values()) or 1
+    config = settings.model_config(vocab_size=read_record(run)["vocab_size"])
+    return clock.figures | {
+        "flops_per_token": config.flops_per_token,
+        "parameters": f"{config.parameters:,}",
+        "batch": f"{settings.batch_size} sequences, {settings.micro_batch_size} at a time",
+        "attention": ", ".join(sorted(fused)) or "no fused kernel",
         "graph breaks": sum(counters["graph_break"].values()),
         "recompilations": graphs[-1] - graphs[0],
-        "host synchronisations a step": sum(e.count for e in events if e.key in WAITS[device])
-        / (steps - 1),
-        "kernels": [
-            (n[:90], costs[n] / whole) for n in sorted(costs, key=costs.__getitem__)[::-1][:10]
-        ],
+        "host synchronisations a step": sum(e.count for e in events if e.key in WAITS),
+        "kernels": [(name[:90], costs[name] / whole) for name in costliest],
     }
 
 
 def theirs(run: Path, device: str) -> dict[str, Any]:
-    return speed.their_training(run, fast=True)
+    """The same shape and batch under the step of transformers' Trainer."""
+    import transformers
+
+    clock, config = Clock(settings := plan(device, run)), settings.model_config()
+    shape = {name: getattr(config, ours) for ours, name in NAMES.items()}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape)).to(device)
+    forward = torch.compile(model) if settings.compile == "on" else model
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    ids = torch.randint(config.vocab_size, (settings.batch_size, config.context), device=device)
+    with suppress(StopIteration):
+        for step in itertools.count(1):
+            for part in ids.split(settings.micro_batch_size):
+                with torch.autocast(
+                    device, machine.DTYPES[settings.precision], settings.precision != "fp32"
+                ):
+                    loss = forward(input_ids=part, labels=part, use_cache=False).loss
+                loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            clock(step)
+    return clock.figures | {"flops_per_token": config.flops_per_token}
+
+
+def untested(device: str) -> list[str]:
+    gpus = torch.cuda.device_count() * (device == "cuda")
+    gaps = {
+        "DDP and NCCL between GPUs, which need two of them": gpus < 2,
+        "any GPU, since this ran on the CPU": device == "cpu",
+        "torch.compile, the GPU's kernels and its peak memory": device == "mps",
+        "MFU, since this device's peak is not known": not machine.peak_flops(device),
+    }
+    return [f"not tested: {gap}" for gap, applies in gaps.items() if applies]
 
 
 def run_part(part: str, device: str, folder: Path, seconds: float) -> tuple[bool, str]:
@@ -132,18 +193,17 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
         [
             {"ours": "nanoglu, Muon", "theirs": "transformers, AdamW"}[part],
             f"{row['tokens_per_s']:,.0f}",
-            f"{row['flops_per_s'] / peak:.1%}" if peak else "unknown peak",
-            f"{row['peak_mb']:,.0f}",
+            f"{row['tokens_per_s'] * row['flops_per_token'] / peak:.1%}"
+            if peak
+            else "unknown peak",
+            f"{row['peak_mb']:,.0f}" if row["peak_mb"] else "",
         ]
         for part, row in rows.items()
     ]
-    sections.append(table(["compiled training", "tokens a second", "MFU", "peak MB"], *lines))
+    sections.append(table(["training", "tokens a second", "MFU", "peak MB"], *lines))
     if our := rows.get("ours"):
-        findings = "attention", "graph breaks", "recompilations", "host synchronisations a step"
-        said = [
-            f"parameters: {our['parameters']:,}",
-            *(f"{name}: {our[name]}" for name in findings),
-        ]
+        findings = "parameters", "batch", "attention", "graph breaks", "recompilations"
+        said = [f"{name}: {our[name]}" for name in (*findings, "host synchronisations a step")]
         if "theirs" in rows:
             ratio = our["tokens_per_s"] / rows["theirs"]["tokens_per_s"]
             said.append(f"speed: {ratio:.2f} times that of transformers")
@@ -155,12 +215,13 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
 @command
 def main(argv: list[str]) -> None:
     start, flags = time.monotonic(), parse(Flags, argv)
-    if flags.device not in {"cuda", "cpu"} & set(machine.devices()):
-        raise UserError(f"torch {torch.__version__} has no {flags.device} here; try --device cpu")
+    if (device := machine.choose_device(flags.device)) == "cpu" != flags.device:
+        raise UserError(f"torch {torch.__version__} finds no GPU here; try --device cpu")
+    flags = replace(flags, device=device)
     if flags.out.exists() and not flags.out.read_bytes().startswith(b"# gpu-check\n"):
         raise UserError(f"{flags.out} would be lost; choose another --out")
     flags.out.parent.mkdir(parents=True, exist_ok=True)
-    outputs, patience = {}, 1 if flags.device == "cuda" else 3  # a slow CPU compiles slowly
+    outputs, patience = {}, 3 if device == "cpu" else 1  # a slow CPU compiles slowly
     with TemporaryDirectory() as folder:
         for part, end in PARTS.items():
             note(f"running: {part}")
@@ -171,7 +232,9 @@ def main(argv: list[str]) -> None:
         flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))
     )
     system = f"Python {platform.python_version()}, {platform.platform()}, CUDA {torch.version.cuda}"
-    head = "\n".join([*described.values(), system, f"took {time.monotonic() - start:.0f} s"])
+    head = "\n".join(
+        [*described.values(), system, f"took {time.monotonic() - start:.0f} s", *untested(device)]
+    )
     body = "\n\n".join([head, *describe(outputs, flags.device)])
     report = f"# gpu-check\n\n```text\n{body}\n```\n"
     flags.out.write_text(report, "utf-8")

@@ -32,17 +32,15 @@ from data.messages import command, note
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.options import choose_settings, parse_given
-from runtime.store.run import read_run_settings
+from runtime.store.run import OnStep, read_run_settings
 from sample import stream
-from train import OnStep, train
+from train import train
 
 # The compare preset has the full softmax in every release, as transformers does.
 REFERENCE = (
     "--config compare --vocab-size 4096 --dim 288 --layers 6 --heads 6 --kv-heads 2 --context 256 "
     "--batch-size 16"
 )
-# The preset's model on the default text, with the part of its batch that one GPU takes at a time.
-LARGE = "--config gpu-124m --batch-size 32"
 NEW_TOKENS, DECODINGS = 255, 7
 Row = dict[str, float]
 
@@ -187,15 +185,6 @@ def measure_all(device: str, precision: str, folder: Path) -> dict[str, Row]:
         training["train swiglu, AdamW, fp32"] = ours(f"{adamw} --compile on --precision fp32")
     note("measuring: training")
     rows = in_turns(training)
-    if device == "cuda":
-        note("measuring: training at 124M")
-        large: dict[str, Callable[..., Row]] = {
-            f"train 124M transformers, {precision} compiled": partial(
-                their_training, model_of(LARGE), True
-            ),
-            "train 124M, Muon": ours(f"{LARGE} --compile on"),
-        }
-        rows |= in_turns(large)
     decoding: dict[str, Callable[..., Row]] = {
         "decode transformers": partial(their_decoding, run),
         "decode 1 sample": partial(our_decoding, run, 1),
@@ -222,7 +211,6 @@ def main(argv: list[str]) -> None:
         "train swiglu, AdamW, fp32": "train transformers, fp32 compiled",
         "train swiglu, AdamW, eager": "train transformers, fp32 eager",
         "train swiglu, Muon": "train swiglu, AdamW",
-        "train 124M, Muon": f"train 124M transformers, {precision} compiled",
         "decode 1 sample": "decode transformers",
         "decode 8 samples": "decode 1 sample",
         "decode llama.cpp": "decode 1 sample",

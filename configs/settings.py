@@ -32,6 +32,7 @@ PRESETS = Path(__file__).parent
 LIMITS = {"least": operator.ge, "above": operator.gt, "most": operator.le, "below": operator.lt}
 LISTS = "--data", "--val-data", "--log-with", "--lrs"  # flags whose repeats add up
 MAY_BE_EMPTY = "--prompt", "--system"
+Values = dict[str, Any]  # some settings, by name
 Device = Literal["auto", "cuda", "mps", "cpu"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 

@@ -67,7 +67,7 @@ class Tokens:
             ids = self.read(first * context, math.prod(shape) + 1)
             yield np.stack([ids[:-1], ids[1:]]).reshape(2, *shape)
 
-    def scores(self, nats: float) -> dict[str, float]:
+    def scores(self, nats: float, wrong: set[int]) -> dict[str, float]:
         """A summed loss in nats a token, and in bits a byte, which compare across tokenizers."""
         return {"val_loss": nats / self.scored, "val_bpb": nats / math.log(2) / self.scored_bytes}
 

@@ -7,7 +7,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +69,26 @@ def is_intact(path: Path) -> bool:
     return False
 
 
+@contextmanager
+def _held(scratch: Path) -> Iterator[None]:
+    """A scratch folder for this process alone. Those that killed processes have left go first."""
+    for other in scratch.parent.glob("*.scratch"):
+        with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(other)
+    lock = FileLock(scratch.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=3)
+    except Timeout:
+        note(f"waiting for the process that is preparing this text, and holds {lock.lock_file}")
+        lock.acquire()
+    try:
+        scratch.mkdir(exist_ok=True)
+        yield
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        lock.release()
+
+
 class CachedText:
     """One text's files in the cache. Its index is a summary of the text, and is found by the
     sources' names and dates. Every other file is found by a digest of what it was made from."""
@@ -107,22 +127,16 @@ class CachedText:
     @contextmanager
     def locked(self) -> Iterator["CachedText"]:
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock, path = FileLock(self.folder / f"{self.key}.lock"), self.folder / f"{self.key}.json"
-        try:
-            lock.acquire(timeout=3)
-        except Timeout:
-            note(f"waiting for the process that is preparing this text, and holds {lock.lock_file}")
-            lock.acquire()
-        try:
-            self.scratch.mkdir(exist_ok=True)
+        path = self.folder / f"{self.key}.json"
+        with ExitStack() as stack:
+            if os.access(self.folder, os.W_OK):  # A read-only cache serves what it has.
+                stack.enter_context(_held(self.scratch))
             self.index = read_json(path) if is_intact(path) else {}
-            yield self
-        except OSError as error:
-            error.filename = error.filename or (error.errno and str(self.scratch))
-            raise
-        finally:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            lock.release()
+            try:
+                yield self
+            except OSError as error:
+                error.filename = error.filename or (error.errno and str(self.scratch))
+                raise
 
     @cached_property
     def read(self) -> dict[str, Any]:

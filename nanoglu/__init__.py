@@ -1,4 +1,4 @@
-"""`import nanoglu`: `fit`, `load` and the model's classes, as docs/python.md describes them."""
+"""`import nanoglu`: `fit`, `load`, `compare` and the model. See docs/python.md."""
 
 import importlib
 import importlib.util
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanoglu.api import FFNS, Llama, ModelConfig, UserError, Variant, fit, load
+    from nanoglu.api import FFNS, Llama, ModelConfig, UserError, Variant, compare, fit, load
 
-__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
+__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "compare", "fit", "load"]
 
 # setup.py puts the project's files inside this folder. In a clone they stand beside it.
 CLONE = (

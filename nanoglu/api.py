@@ -7,26 +7,35 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from analysis.comparing.comparison import run_comparison
+from analysis.comparing.report import RESULTS
+from analysis.comparing.variants import as_flags
 from analysis.inspection import inspect
 from analysis.page import Page, make_page
+from analysis.scoring import score
 from analysis.summary import describe_without_training
-from configs.settings import convert_types
+from configs.settings import Settings, convert_types
+from data.batches import Tokens
+from data.corpus import tokenize
+from data.files import read_json
 from data.messages import UserError
+from data.text import BOUNDARY, describe
 from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
 from runtime.chat import encode_chat
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.options import choose_settings
-from runtime.store.run import Line, read_log
+from runtime.store.run import Line, OnStep, read_log
 from sample import continue_ids, stream
 from train import train
 
-__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "fit", "load"]
+__all__ = ["FFNS", "Llama", "ModelConfig", "UserError", "Variant", "compare", "fit", "load"]
 
 Place = str | os.PathLike[str]
 
@@ -46,11 +55,28 @@ class Loaded:
     tokenizer: Tokenizer = field(repr=False)
 
     def generate(
-        self, prompt: str = "", max_new_tokens: int = Sampling.max_new_tokens, **flags: Any
-    ) -> str:
-        """The prompt and what follows it, as sample.py would print them with these flags."""
+        self,
+        prompt: str | list[str] = "",
+        max_new_tokens: int = Sampling.max_new_tokens,
+        **flags: Any,
+    ) -> Any:
+        """The prompt and what follows it, as sample.py would print them. A list gives a list."""
+        if not isinstance(prompt, str):
+            return [self.generate(one, max_new_tokens, **flags) for one in prompt]
         how = _sampling(prompt, max_new_tokens=max_new_tokens, **flags)
         return prompt + "".join(text for _, text in stream(self.model, self.tokenizer, how))
+
+    def score(self, text: str) -> dict[str, float]:
+        """The figures of eval.py for one document, which follows the start token."""
+        if not text:
+            raise UserError("there is no text to score")
+        settings = Settings(context=min(self.model.config.context, 2048), precision="fp32")
+        with TemporaryDirectory() as folder:
+            (source := Path(folder, "text")).write_bytes(BOUNDARY + text.encode())
+            tokenize(source, self.tokenizer, ids := Path(folder, "ids"))
+            tokens = Tokens(ids, self.tokenizer.size, describe(source))
+            with tokens.file:
+                return score(self.model, tokens, settings)
 
     def chat(self, messages: str | list[dict[str, str]], **how: Any) -> str:
         """The answer to a question, or to messages with a role and a content each."""
@@ -77,10 +103,12 @@ def fit(
     model: type[Llama] = Llama,
     config: Place | None = None,
     resume: Place | None = None,
+    on_step: OnStep | None = None,
     **flags: Any,
 ) -> Trained | None:
     """Train as train.py does, with any of its flags as a keyword.
 
+    `on_step(step, figures)` follows each logged step, in place of the progress bar.
     With `dry_run` or `prepare_only` it returns nothing.
     """
     _check_class(model)
@@ -94,8 +122,22 @@ def fit(
         if settings.dry_run or settings.prepare_only:
             print(describe_without_training(settings))
             return None
-        folder = train(settings, resuming, model_class=model).folder.absolute()
+        callback = on_step and (lambda step, figures: figures and on_step(step, figures))
+        folder = train(settings, resuming, callback, model).folder.absolute()
     return Trained(folder, read_log(folder))
+
+
+def compare(*runs: Place, processes: int = 1, **flags: Any) -> dict[str, Any] | None:
+    """Compare as compare.py does, and return its results.json with the `folder` added.
+
+    Other processes would not know a row that this one has added to FFNS, so it takes none unasked.
+    """
+    given = {n: tuple(v) if isinstance(v, list) else v for n, v in flags.items() if v is not None}
+    argv = [os.fspath(run) for run in runs]
+    argv += as_flags(given if runs else given | {"processes": processes})
+    with _leaving_no_trace():
+        folder = run_comparison(argv)
+    return read_json(folder / RESULTS) | {"folder": folder.absolute()} if folder else None
 
 
 def load(

@@ -1,12 +1,11 @@
 """--init-from: the settings that a model is fine-tuned with, and refreshing its embedding."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from configs.settings import ADDED, Settings, read_config
+from configs.settings import ADDED, Settings, Values, read_config
 from data.batches import Tokens
 from data.files import RECORD, absolute
 from data.messages import UserError
@@ -18,7 +17,6 @@ from runtime.store.checkpoint import SHAPE, Checkpoint, read_metadata
 from runtime.store.run import read_run_settings
 
 YOUNG = 2000  # steps; a model that has had no more has little to lose by large updates
-Values = dict[str, Any]
 
 
 def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[Values, Values]:

@@ -70,7 +70,11 @@ def choose_device(asked: str) -> Any:
         note_once(f"warning: this runs on the CPU, since {advice}")
     if asked not in ("auto", *devices()):
         raise UserError(f"torch finds no {asked} device here; use --device auto")
-    return devices()[0] if asked == "auto" else asked
+    if (
+        device := devices()[0] if asked == "auto" else asked
+    ) == "mps" and torch.__version__ < "2.13":
+        raise UserError("on MPS, results are wrong before torch 2.13; upgrade, or use --device cpu")
+    return device
 
 
 def choose_precision(asked: str, device: str) -> Any:
@@ -82,8 +86,6 @@ def choose_precision(asked: str, device: str) -> Any:
         return "bf16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "fp32"
     if asked == "fp16" and device == "cpu":
         raise UserError("--precision fp16 needs a GPU; on a CPU use bf16 or fp32")
-    if asked != "fp32" and device == "mps" and torch.__version__ < "2.13":
-        raise UserError(f"on MPS, {asked} attention is wrong before torch 2.13; upgrade torch")
     return asked
 
 
@@ -146,6 +148,12 @@ def memory_size(device: str) -> int:
     return size // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def _has_flash_attention(precision: str) -> bool:
+    """It alone takes heads of any size. Windows lacks it, and so do cards before Ampere."""
+    is_built = torch.backends.cuda.is_flash_attention_available() and torch.cuda.is_available()
+    return is_built and precision != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -> tuple[int, int]:
     """Estimated bytes for the weights, gradients and optimizer, and for each sequence."""
     activation = 4 if settings.precision == "fp32" else 2
@@ -154,7 +162,11 @@ def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -
     if settings.negatives:  # A sampled softmax scores the batch's targets and those.
         scored = min(scored, settings.batch_size * settings.context + settings.negatives)
     buckets = 4 if processes > 1 else 0  # DDP's own copy of the gradients
-    token = config.layers * layer + 14 * scored
+    on_gpu = settings.device == "cuda"
+    if on_gpu and config.head_dim % 8 and not _has_flash_attention(settings.precision):
+        layer += 12 * config.heads * settings.context  # torch's last kernel stores the scores.
+    # A GPU evaluates as many sequences at a time as it trains, over the whole vocabulary.
+    token = max(config.layers * layer + 14 * scored, on_gpu * 10 * config.vocab_size)
     return (18 + buckets) * config.parameters, token * settings.context
 
 

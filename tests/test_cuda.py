@@ -1,6 +1,6 @@
 """The GPU paths, as `make gpu-check` runs them. They need neither `datasets` nor the network.
 
-With NANOGLU_TEST_DEVICE=cpu the same code runs without a GPU.
+NANOGLU_TEST_DEVICE can be mps, or cpu to run the same code without a GPU.
 """
 
 import os
@@ -32,6 +32,7 @@ from runtime.store.run import saved_step
 DEVICE = os.environ.get("NANOGLU_TEST_DEVICE", "cuda")
 pytestmark = [pytest.mark.cuda] if DEVICE == "cuda" else []
 PATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+NOT_MPS = pytest.mark.skipif(DEVICE == "mps", reason="MPS has no DDP, and runs eagerly")
 FP16 = pytest.param("fp16", marks=pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU"))
 
 
@@ -59,7 +60,9 @@ def seen(monkeypatch):
         ("bf16", ""),
         ("bf16", "--optimizer adamw"),
         pytest.param("fp16", "", marks=FP16.marks),
-        ("auto", "--compile on"),
+        ("auto", "--negatives 16 --embed-init 4.5"),
+        ("auto", "--context 160"),  # A GPU takes torch's attention kernel for it.
+        pytest.param("auto", "--compile on --negatives 16", marks=NOT_MPS),
     ],
 )
 def test_it_learns_as_on_the_cpu(text, precision, flags, seen):
@@ -83,6 +86,7 @@ def test_it_resumes_there_and_then_on_the_cpu(text, precision, seen):
     assert [device for device, _ in seen] == [DEVICE] * 3 + ["cpu"]
 
 
+@NOT_MPS
 def test_the_large_presets_way_of_training_works_and_resumes(text):
     """DDP, torch.compile, bf16, Muon and accumulation, all together."""
     processes = torch.cuda.device_count() if DEVICE == "cuda" else 2
@@ -119,6 +123,7 @@ def test_only_the_cpu_trains_in_deterministic_mode(text):
         assert torch.are_deterministic_algorithms_enabled() == (device == "cpu")
 
 
+@NOT_MPS
 def test_a_process_on_every_gpu_matches_one_process(text):
     processes, backend = (torch.cuda.device_count(), "nccl") if DEVICE == "cuda" else (2, "gloo")
     backend = backend if torch.distributed.is_nccl_available() else "gloo"

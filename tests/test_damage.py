@@ -51,7 +51,7 @@ def outcomes():
     def compared():
         print(
             [
-                variant.losses("val_loss")
+                variant.finals("val_loss")
                 for variant in compare.group_runs(["run", "other"]).variants
             ]
         )

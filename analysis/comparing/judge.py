@@ -14,10 +14,12 @@ from analysis.comparing.results import (
 )
 from analysis.comparing.statistics import ALPHA, LOOKS, MAX_SEEDS, Paired, holm, verdict_of
 from configs.settings import NEUTRAL, TRAINING_TEXT
-from data.messages import few
+from data.messages import UserError, few, listed
 from runtime.store.code import UNRECORDED
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
+# Which way is better, by a figure's name. For any other, a verdict only says which way it went.
+BEST = {"lower": "loss|bpb|error|elapsed_s", "higher": "exact|accuracy|tokens_per_s|mfu"}
 UNDETECTED = "no detectable difference"
 MANY_EPOCHS = 4  # From about here on, small models begin to learn the text by heart.
 EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
@@ -26,7 +28,7 @@ ROUNDING = 0.001  # Two ways to write one function end about this far apart.
 
 @dataclass
 class Gap:
-    """A variant's losses minus the baseline's, or one such gap minus another."""
+    """A variant's figures minus the baseline's, or one such gap minus another."""
 
     differences: Paired
     remark: str = ""  # Before the judging, it is why there can be no verdict.
@@ -50,12 +52,23 @@ class Trend:
 class Judgement:
     """One correction covers every test, so with no true difference 5% of reports claim any."""
 
-    def __init__(self, cells: list[Cell], margin: float | None = None, planned_cells: int = 0):
+    def __init__(
+        self,
+        cells: list[Cell],
+        margin: float | None = None,
+        metric: str | None = None,
+        planned_cells: int = 0,
+    ):
         self.cells, self.margin = cells, margin
         self.runs = [run for cell in cells for run in cell.runs]
         one_tokenizer = len({run.record["tokenizer"] for run in self.runs}) == 1
-        self.metric = "val_loss" if one_tokenizer else "val_bpb"
-        self.unit = UNITS[self.metric]
+        self.metric = metric or ("val_loss" if one_tokenizer else "val_bpb")
+        check_metric(
+            self.metric, {name for run in self.runs for line in run.lines[-1:] for name in line}
+        )
+        self.is_loss, self.unit = self.metric in UNITS, UNITS.get(self.metric, self.metric)
+        self.figure = "held-out loss" if self.is_loss else self.metric
+        self.best = next((way for way, names in BEST.items() if re.search(names, self.metric)), "")
         pairs = [(cell, variant) for cell in cells for variant in cell.variants[1:]]
         self.gaps = {(cell.name, v.name): self._gap(cell.variants[0], v) for cell, v in pairs}
         self.trends = list(self._trends())
@@ -66,23 +79,27 @@ class Judgement:
                 _judge_within(
                     gap, margin, ALPHA / shares / len(LOOKS) / (1 + bool(cells[0].labels))
                 )
-            _judge(changes, 2 * len(LOOKS))
+            _judge(changes, ROUNDING * self.is_loss, 2 * len(LOOKS))
         else:
-            _judge(gaps + changes)
+            _judge(gaps + changes, ROUNDING * self.is_loss)
         for cell, variant in pairs:
             gap = self.gaps[cell.name, variant.name]
+            if gap.verdict in BEST and self.best:
+                gap.verdict = "better" if gap.verdict == self.best else "worse"
             if failed := divergences(variant):
                 gap.verdict, gap.remark = "diverged", failed
             elif not gap.remark and variant.first.tokens_per_parameter < EARLY:
                 gap.remark = "early training"
         for change in changes:
-            names = {"better": "changes", "worse": "changes", UNDETECTED: "no detectable change"}
+            names = {"lower": "changes", "higher": "changes", UNDETECTED: "no detectable change"}
             change.verdict = names.get(change.verdict, change.verdict)
 
     def _gap(self, baseline: Variant, variant: Variant) -> Gap:
-        differences = variant.losses(self.metric) - baseline.losses(self.metric)
+        differences = variant.finals(self.metric) - baseline.finals(self.metric)
         too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
-        return Gap(differences, _obstacle(baseline, variant) or too_few)
+        lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
+        unlogged = f"{listed(lacking)} logs no {self.metric}" * bool(lacking)
+        return Gap(differences, _obstacle(baseline, variant) or unlogged or too_few)
 
     def _trends(self) -> Iterator[Trend]:
         """A number's largest value is set against its smallest, other values against the first."""
@@ -105,7 +122,7 @@ class Judgement:
         stored = (run.record["texts"]["training"] for run in runs)
         texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
         old = sum(UNRECORDED in run.versions(TRAINING_CODE) for run in runs)
-        gaps = [self.gaps[cell.name, variant.name].differences for variant in others]
+        gaps = [variant.finals("val_loss") - baseline.finals("val_loss") for variant in others]
         found = {
             f"the runs trained on different texts: {'; '.join(texts)}": len(texts) > 1,
             f"an earlier release trained {old} of the runs, and did not record its code": old,
@@ -120,16 +137,21 @@ class Judgement:
         return [*unfairness(sizes, max(r.epochs for r in runs)), *filter(found.get, found), *starts]
 
 
-def _judge(gaps: list[Gap], stricter: int = 1) -> None:
+def check_metric(metric: str, logged: set[str]) -> None:
+    if metric not in (names := logged - {"step"} | UNITS.keys()):
+        raise UserError(f"--metric {metric} is not logged; it can be {listed(sorted(names))}")
+
+
+def _judge(gaps: list[Gap], rounding: float, stricter: int = 1) -> None:
     real = holm([1.0 if gap.remark else stricter * gap.differences.p_value for gap in gaps])
     for gap, is_real in zip(gaps, real, strict=True):
         if gap.remark:
             continue
         gap.verdict, gap.interval = UNDETECTED, gap.differences.interval()
-        if max(map(abs, gap.interval)) < ROUNDING:
-            gap.remark = f"within {ROUNDING:g}, as for rounding"
+        if max(map(abs, gap.interval)) < rounding:
+            gap.remark = f"within {rounding:g}, as for rounding"
         elif is_real:
-            gap.verdict = "better" if gap.differences.mean < 0 else "worse"
+            gap.verdict = "lower" if gap.differences.mean < 0 else "higher"
         elif gap.differences.p_value < ALPHA:
             gap.remark = f"the interval excludes zero, but not once corrected for {len(gaps)} tests"
         elif seeds := gap.differences.seeds_needed(len(gaps)):

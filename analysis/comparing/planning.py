@@ -7,11 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from analysis import autosize, summary
-from analysis.comparing.judge import unfairness
+from analysis.comparing.judge import check_metric, unfairness
 from analysis.comparing.variants import (
     Choice,
     Flags,
-    Values,
     across_specs,
     as_typed,
     cell_choices,
@@ -20,16 +19,16 @@ from analysis.comparing.variants import (
     variant_settings,
     vary_specs,
 )
-from configs.settings import NEUTRAL, TYPES, Settings, divisors, flag
+from configs.settings import NEUTRAL, TYPES, Settings, Values, divisors, flag
 from data.corpus import prepare
 from data.files import CONFIG
 from data.messages import ROOT, UserError, digest, note
-from model import Llama
+from model import Llama, ModelConfig
 from runtime import checks, machine
 from runtime.store import code
 from runtime.store.checkpoint import Checkpoint, named_tokenizer
 from runtime.store.options import choose_settings
-from runtime.store.run import read_record, read_run_settings
+from runtime.store.run import figures_of, read_record, read_run_settings
 
 
 @dataclass
@@ -92,33 +91,31 @@ def plan(flags: Flags, given: Values, against: str | None) -> tuple[Path, list[P
     shared = {name: value for name, value in as_typed(given).shown().items() if name not in NEUTRAL}
     axes = [*map(setting_of, across_specs(flags))]
     name = f"runs/compare-{short_digest(shared, axes, vary_specs(flags), flags.lrs, against)}"
-    said: set[str] = set()
     for number in itertools.count(1):
         out = flags.out or Path(name + f"-{number}" * (number > 1))
         cells = _cells(flags, given, out)
         if as_typed(given).dry_run:
             break
-        for cell in cells:
-            for line in _check(cell.sides):
-                if line not in said:
-                    said.add(line)
-                    note(line)
+        notes = [line for cell in cells for line in _settle(cell.sides, flags.metric)]
         if not (conflict := next(filter(None, map(_conflict, cells)), "")):
+            for line in dict.fromkeys(notes):
+                note(line)
             break
         if flags.out:
             raise UserError(f"{out} holds another comparison: {conflict}; choose another --out")
     return out, cells
 
 
+def _runs(folder: Path, stem: str) -> list[Path]:
+    configs = *folder.glob(f"{stem}-seed*/{CONFIG}"), *folder.glob(f"tuning/{stem}-lr*/{CONFIG}")
+    return [config.parent for config in configs]
+
+
 def _conflict(cell: Planned) -> str:
-    for side in cell.sides.values():
-        for run in (
-            *side.folder.glob(f"{side.stem}-seed*"),
-            *side.folder.glob(f"tuning/{side.stem}-lr*"),
-        ):
-            if conflict := side.conflict(run):
-                return conflict
-    return ""
+    found = (
+        side.conflict(run) for side in cell.sides.values() for run in _runs(side.folder, side.stem)
+    )
+    return next(filter(None, found), "")
 
 
 def _cells(flags: Flags, given: Values, out: Path) -> list[Planned]:
@@ -146,18 +143,31 @@ def _cells(flags: Flags, given: Values, out: Path) -> list[Planned]:
 def _size_once(flags: Flags, given: Values, folder: Path) -> Values:
     """What --size and --minutes choose for the first variant, which all variants then take."""
     names = list(variant_choices(flags))
-    stem = folder_names(names)[0]
-    earlier = [*folder.glob(f"{stem}-seed*/{CONFIG}"), *folder.glob(f"tuning/{stem}-lr*/{CONFIG}")]
+    earlier = _runs(folder, folder_names(names)[0])
     if as_typed(given).minutes and earlier:  # Timing the machine again would give other steps.
-        first = read_run_settings(earlier[0].parent)
+        first = read_run_settings(earlier[0])
     else:
         first, _ = choose_settings(given | variant_choices(flags)[names[0]], "compare")
     return {name: getattr(first, name) for name in autosize.CHOSEN}
 
 
-def _check(sides: dict[str, Side]) -> list[str]:
-    """Check that every variant can train, give each its `origin`, and return notes on them."""
+def _figures(name: str, config: ModelConfig, settings: Settings) -> set[str]:
+    """Check a variant's model, and return the names of the figures that it logs."""
+    model = checks.narrow(Llama(config, None))
+    try:
+        if not settings.allow_future:
+            checks.check_causal(model, settings.context)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    with checks.probing(model):
+        model.train()(*checks.some_tokens(model, 8, rows=2)[:, None])
+    return set(figures_of(model))
+
+
+def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
+    """Fit every variant to its text, check it, give it its `origin`, and return notes."""
     sizes, epochs, notes = [], 0.0, list[str]()
+    logged = {"train_loss", "lr", "grad_norm", "tokens_per_s", "elapsed_s"}
     for side in sides.values():  # A model that cannot fit is refused before any text is read.
         machine.micro_batch_size(side.settings, side.settings.model_config(), 1)
     corpora = [prepare(side.settings, named_tokenizer(side.settings)) for side in sides.values()]
@@ -175,11 +185,8 @@ def _check(sides: dict[str, Side]) -> list[str]:
         config = settings.model_config(
             vocab_size=settings.vocab_size if source else corpus.tokenizer.size
         )
-        try:
-            if not settings.allow_future:
-                checks.check_causal(checks.narrow(Llama(config, None)), settings.context)
-        except UserError as error:
-            raise UserError(f"{name}: {error}") from error
+        logged |= _figures(name, config, settings) | corpus.val.scores(0, set()).keys()
+        logged |= {"mfu", "mfu_by_clock"} if machine.peak_flops(settings.device) else set()
         side.origin = {
             "texts": corpus.texts,
             "training_code": code.training_digest(code.training_sources()),
@@ -188,6 +195,7 @@ def _check(sides: dict[str, Side]) -> list[str]:
         notes += *corpus.notes, summary.describe_text(corpus)
         sizes.append(config.parameters)
         epochs = max(epochs, settings.tokens / corpus.train.epoch(settings.context))
+    check_metric(metric or "val_loss", logged)
     # With dropout, another micro-batch size would draw other masks, and a pair would drift apart.
     rows = min(
         machine.micro_batch_size(s.settings, s.settings.model_config(), 1) for s in sides.values()

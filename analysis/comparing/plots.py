@@ -29,11 +29,12 @@ def plot(judged: Judgement, cells: list[Cell], path: Path) -> None:
         axes.plot(seeds, [place + 0.2] * len(seeds), "|", color=colour, ms=6, alpha=0.8)
         if gap.interval:
             axes.plot(gap.interval, [place, place], color=colour, lw=2.2)
-        face = colour if gap.verdict in ("better", "worse") else "white"
+        face = colour if gap.verdict in ("better", "worse", "lower", "higher") else "white"
         axes.plot([gap.mean], [place], "o", color=colour, mfc=face, mew=1.6, ms=7)
         axes.text(1.02, place, gap.verdict, transform=axes.get_yaxis_transform(), va="center")
-    x_label = f"{judged.unit}; lower is better; bars are 95% intervals, ticks are seeds"
-    tidy(axes, f"Final loss minus that of {clipped(cells[0].variants[0].name)}", x_label)
+    x_label = f"{judged.unit}; " + f"{judged.best} is better; " * bool(judged.best)
+    x_label += "bars are 95% intervals, ticks are seeds"
+    tidy(axes, f"Final {judged.figure} minus that of {clipped(cells[0].variants[0].name)}", x_label)
     axes.axvline(0, color="0.3", lw=0.8, zorder=1)
     names = [clipped(f"{cell.name * bool(cells[1:])} {variant.name}") for cell, variant, _ in rows]
     axes.set_yticks(range(len(rows)), names, parse_math=False)
@@ -54,7 +55,7 @@ def _plot_curves(judged: Judgement, cell: Cell, axes: Axes) -> None:
                 step * variant.first.tokens / variant.first.settings["steps"] for step in steps
             ]
             axes.plot(tokens, means, "o-", color=colour, lw=1.3, ms=3, label=clipped(variant.name))
-    tidy(axes, "Held-out loss, mean over seeds", "tokens trained on", judged.unit)
+    tidy(axes, f"Mean {judged.figure} over seeds", "tokens trained on", judged.unit)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if axes.lines:
         for label in axes.legend(frameon=False, ncols=1 + (len(cell.variants) > 5)).get_texts():

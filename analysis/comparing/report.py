@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis.comparing.judge import EARLY, Judgement, Trend, divergences
+from analysis.comparing.judge import EARLY, UNITS, Judgement, Trend, divergences
 from analysis.comparing.plots import plot
 from analysis.comparing.results import Cell, Result, Variant, differing_settings
 from data.files import PLOT, read_json, replacing, write_whole
@@ -60,8 +60,7 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
         "tokens_per_s": variant.tokens_per_s,
         "seeds": list(variant.runs),
         "runs": [Path(os.path.relpath(r.folder.resolve(), out.resolve())).as_posix() for r in runs],
-        "val_loss": [run.final("val_loss") for run in runs],
-        "val_bpb": [run.final("val_bpb") for run in runs],
+        **{name: [run.final(name) for run in runs] for name in (*UNITS, judged.metric)},
     }
     if gap := variant is not cell.variants[0] and judged.gaps[cell.name, variant.name]:
         figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.verdict}
@@ -70,11 +69,18 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
 
 
 def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
-    header = "variant", "parameters", "learning rate", "tokens/s", "held-out loss", "difference"
+    header = (
+        "variant",
+        "parameters",
+        "learning rate",
+        "tokens/s",
+        literal(judged.figure),
+        "difference",
+    )
     rows = [[*cells[0].labels, *header, "95% interval", "verdict"]]
     for cell in cells:
         for variant in cell.variants:
-            figures, losses = entry(judged, cell, variant, out), variant.losses(judged.metric)
+            figures, losses = entry(judged, cell, variant, out), variant.finals(judged.metric)
             verdict = figures.get("verdict", "diverged" if divergences(variant) else "baseline")
             remark = figures.get("remark", divergences(variant))
             row = [
@@ -163,12 +169,17 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     notes = [f"{cell.name}: " * bool(cells[1:]) + note for cell in cells for note in cell.notes]
     warnings = list(dict.fromkeys(line for cell in cells for line in judged.warnings(cell)))
     listed = (f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items())
+    subject = (
+        f"Loss is in {judged.unit}" if judged.is_loss else f"{literal(judged.metric)} is taken"
+    )
+    way = {"lower": "; below zero is better", "higher": "; above zero is better"}.get(
+        judged.best, ""
+    )
     paragraphs = [
         table(judged, cells, out),
         *(literal(sentence(trend)) for trend in trends),
-        f"Loss is in {judged.unit} at the last step, as mean ± deviation over seeds.\n"
-        f"A difference is the variant minus {literal(baseline)}, paired by seed; "
-        "below zero is better.\n"
+        f"{subject} at the last step, as mean ± deviation over seeds.\n"
+        f"A difference is the variant minus {literal(baseline)}, paired by seed{way}.\n"
         + (
             "The intervals and the verdicts are corrected for all tests and looks."
             if judged.margin

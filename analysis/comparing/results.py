@@ -48,7 +48,7 @@ class Result:
         return self.tokens / self.record.get("epoch_tokens", self.record["train_tokens"])
 
     def final(self, metric: str) -> float | None:
-        return None if self.diverged else self.lines[-1][metric]
+        return None if self.diverged else self.lines[-1].get(metric)
 
     def versions(self, name: str) -> set[str]:
         return set((self.settings.get(name) or UNRECORDED).split(" then "))
@@ -70,7 +70,7 @@ class Variant:
         speeds = [v for run in self.runs.values() for v in series(run.lines, "tokens_per_s")[1]]
         return statistics.median(speeds) if speeds else None
 
-    def losses(self, metric: str) -> Paired:
+    def finals(self, metric: str) -> Paired:
         return Paired(
             {s: x for s, run in self.runs.items() if (x := run.final(metric)) is not None}
         )

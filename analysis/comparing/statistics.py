@@ -59,7 +59,7 @@ def verdict_of(interval: tuple[float, float], margin: float) -> str | None:
     low, high = interval
     if -margin < low and high < margin:
         return "equal"
-    return "better" if high < 0 else "worse" if low > 0 else None
+    return "lower" if high < 0 else "higher" if low > 0 else None
 
 
 def holm(p_values: Sequence[float]) -> list[bool]:

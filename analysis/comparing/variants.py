@@ -9,13 +9,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import tyro
 
 from analysis.comparing import tuning
-from configs.settings import NEUTRAL, TYPES, Settings, flag, read_config, suggestion
+from configs.settings import NEUTRAL, TYPES, Settings, Values, flag, read_config, suggestion
 from data.messages import UserError, hide_secrets
 from runtime.store.options import choose_settings, parse_given
 
 MAX_VARIANTS = 256  # in all cells together
 WORKING_TREE = "working tree"  # the one variant of --against, beside its baseline
-Values = dict[str, Any]  # some settings, by name
 _Specs = Annotated[
     tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="FLAG=A,B ...")
 ]
@@ -43,7 +42,9 @@ class Flags:
     """Compare the working tree with other code: a git revision such as HEAD, or a folder."""
     within: float | None = None
     """Double the seeds, up to 8 times --seeds, until each variant is better, worse, or equal within
-    this margin of loss, such as 0.01."""
+    this margin, such as 0.01."""
+    metric: str | None = None
+    """Judge by this figure of metrics.jsonl, such as val_exact. Without it, the held-out loss."""
     processes: int | None = None
     """Runs to train at a time. Without it, one for each core or GPU."""
     out: Path | None = None

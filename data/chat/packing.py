@@ -9,6 +9,7 @@ import struct
 from array import array
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cached_property
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -179,8 +180,25 @@ class Packed(Tokens):
         return self.stacked(table[chosen], context)
 
     def in_order(self, context: int, rows: int, share: slice) -> Iterator[NDArray[np.int64]]:
-        """Each conversation has a row to itself, so that its score depends on no other."""
+        """Each conversation has a row to itself, so that its score depends on no other. After
+        the inputs and targets comes a number for each target's answer, or else 0.
+        """
         table = self.rows(context, packed=False)
         for first in range(0, len(table), rows)[share]:
             batch = table[first : first + rows]
-            yield self.stacked(batch, batch[:, 1].max() - 1)
+            inputs, targets = self.stacked(batch, batch[:, 1].max() - 1)
+            places = batch[:, :1] + 1 + np.arange(targets.shape[1])
+            edges = self.answers.searchsorted(places, "right")  # An odd number is inside one.
+            yield np.stack([inputs, targets, np.where(targets >= 0, edges % 2 * edges, 0)])
+
+    @cached_property
+    def answers(self) -> NDArray[np.int64]:
+        """Where each begins and ends, in turn. A plain document has no question, and is none."""
+        spans = ((s + a, s + d) for s, _, each in self.documents() for q, a, d in each if a > q + 1)
+        return np.fromiter(chain.from_iterable(spans), np.int64)
+
+    def scores(self, nats: float, wrong: set[int]) -> dict[str, float]:
+        """`val_exact` is the share of answers whose every token is the model's first choice."""
+        total = len(self.answers) // 2
+        exact = {"val_exact": (total - len(wrong - {0})) / total} if total else {}
+        return super().scores(nats, wrong) | exact

@@ -27,8 +27,8 @@ from runtime.store.run import read_run_settings
 @dataclass(frozen=True)
 class Start:
     config: str | None = None
-    """A TOML file of settings, or a preset: default, shakespeare, tinystories-15m, gpu-124m,
-    compare or finetune. Flags override it."""
+    """A TOML file of settings, or a preset: default, stories, shakespeare, tinystories-15m,
+    gpu-124m, compare or finetune. Flags override it."""
     resume: str | None = None
     """Continue the run in this folder."""
 

@@ -10,12 +10,13 @@ import signal
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 from torch.optim import Optimizer
@@ -46,6 +47,7 @@ from runtime.store import checkpoint, code
 from runtime.store.checkpoint import WEIGHTS, Checkpoint
 
 Line = dict[str, Any]  # a line of metrics.jsonl
+OnStep = Callable[[int, Line], object]  # It gets each step's number, and its line if it logged one.
 RUN_FILES = CONFIG, LOG, BEST, LAST, BOARD, PLOT
 
 
@@ -195,8 +197,6 @@ class Run:
         """Add a line to metrics.jsonl. It is called during a pause."""
         line: Line = {"step": self.step}
         for name, value in figures.items():
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise UserError(f"the model's figure {name} has several numbers; give their mean")
             line[name] = float(value) if math.isfinite(value) else None  # JSON has no infinity.
         tokens, elapsed = (
             self.settings.batch_size * self.settings.context,
@@ -288,6 +288,17 @@ class Run:
             launcher = " (under the same launcher)" * (self.job.size > 1)
             note(f"stopped at step {self.saved:,}; continue{launcher} with: {resume}")
         raise KeyboardInterrupt
+
+
+def figures_of(model: Llama) -> dict[str, Any]:
+    """What its modules have in `figures`. A name that several of them set gets their mean."""
+    found: dict[str, list[Tensor]] = {}
+    for module in model.modules():
+        for name, value in getattr(module, "figures", {}).items():
+            if (value := torch.as_tensor(value).detach()).numel() != 1:
+                raise UserError(f"the model's figure {name} has several numbers; give their mean")
+            found.setdefault(name, []).append(value.sum())
+    return {name: sum(values) / len(values) for name, values in found.items()}
 
 
 def saved_step(run: Path) -> int:
