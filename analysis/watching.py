@@ -83,10 +83,10 @@ class Display:
 
 
 def short_sample(model: Llama, corpus: Corpus) -> str:
-    """How the model goes on from the held-out text's first tokens, always from the same seed."""
+    """How the model goes on from the text's first tokens, always from the same seed."""
     tokenizer, ends = corpus.tokenizer, corpus.tokenizer.ends
-    length = 0 if summary.has_short_documents(corpus) else min(PROMPT_TOKENS, corpus.val.scored)
-    prompt = encode_prompt(tokenizer, "") + corpus.val.read(1, length).tolist()
+    length = 0 if summary.has_short_documents(corpus) else PROMPT_TOKENS
+    prompt = encode_prompt(tokenizer, "") + corpus.train.read(1, length).tolist()
     text = tokenizer.decode(prompt[len(prompt) - length :])
     if isinstance(corpus.val, Packed):
         prompt = corpus.val.first_exchange()[0][-64:]

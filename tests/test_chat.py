@@ -213,7 +213,9 @@ def test_fine_tuning_keeps_the_template_and_every_end_token(trained, talks, caps
     assert (stored.eos_token_id, stored.top_k) == ([1, 9, 0], 7)
     export.main(words("run --out a.gguf"))
     fields = gguf.GGUFReader("a.gguf").fields
-    assert fields["tokenizer.chat_template"].contents() == template
+    assert fields["tokenizer.chat_template"].contents() == template.replace(
+        "<unk>", "<|nanoglu:unk|>"
+    )
     assert [fields[f"tokenizer.ggml.{n}_token_id"].contents() for n in ("eos", "eot", "eom")] == [
         1,
         9,
@@ -287,7 +289,7 @@ def test_whatever_is_not_used_is_named_once_with_its_count():
     notes = read([{"messages": messages, "source": "web"}] * 3 + [{"colour": "red"}])[2]
     for what in "type 'image_url'", "key 'source'", "key 'reasoning_content'", "key 'weight'":
         assert notes.count(f"{what} (3 times)") == 1
-    assert "a row that is no conversation (1 time)" in notes
+    assert "the key 'colour' (1 time)" in notes
 
 
 def test_a_models_own_template_gets_whole_messages_and_a_role_that_it_drops_is_named(trained):

@@ -14,8 +14,10 @@ from helpers import (
 )
 
 import export
+import nanoglu
 import sample
 from model import FFNS
+from runtime.generation import encode_prompt
 from runtime.store import checkpoint
 from runtime.store.checkpoint import Checkpoint
 
@@ -41,17 +43,20 @@ def greedy_completion(prompt, length, mode="-no-cnv"):
 
 def assert_same_ids_and_greedy_text(model, kind, capsys, length=24):
     export.main(words([model], "--out a.gguf --type", kind))
-    odd = "  The miller's 1848 café,\n\n\thides 🙂  seven apples"
+    odd = "  The miller's 1848 café,\n\n\thides 🙂 <unk> </s>  seven apples"
     ids = llama_cpp("llama-tokenize", odd, "--ids")
     tokenizer = Checkpoint.open(model).tokenizer
-    assert json.loads(ids) == tokenizer.encode(odd)
+    assert json.loads(ids) == encode_prompt(tokenizer, odd)
     capsys.readouterr()
     sample.main(
         words([model, "--prompt", "A heron paints"], "--temperature 0 --max-new-tokens", length)
     )
     theirs, printed = greedy_completion("A heron paints", length)
     text = "".join(map(tokenizer.decoder(), theirs))
-    assert text + "\n" == capsys.readouterr().out
+    assert (
+        text.removeprefix(tokenizer.decode(encode_prompt(tokenizer, "A")[:-1])) + "\n"
+        == capsys.readouterr().out
+    )
     assert printed[: len(text)] == text[: len(printed)]
     assert len(set(theirs[-length:])) > 3, "one token repeated would hide a fault"
 
@@ -96,3 +101,10 @@ def test_what_llama_cpp_would_miscompute_is_refused_by_name(trained, ffn, tied):
     saved = save_random(trained, ffn, tie_embeddings=tied)
     assert ffn in refusal(export.main, words(saved, "--out a.gguf"))
     assert not Path("a.gguf").exists()
+
+
+@needs_llama_cpp
+def test_llama_cpp_generates_without_a_prompt(trained):
+    export.main(words(trained, "--out a.gguf"))
+    tokenizer, (ids, _) = Checkpoint.open(trained).tokenizer, greedy_completion("", 9)
+    assert tokenizer.decode(ids[1:]) == nanoglu.load(trained).generate("", 9, temperature=0)

@@ -99,3 +99,11 @@ def test_runs_inside_the_data_are_no_part_of_it(cache):
     eval_command.main(["runs/swiglu-1"])
     assert_same_run("runs/swiglu-1", train("a.txt", "whole", flags, "--steps 4"))
     assert column("whole", "step") == [1, 2, 3, 4]
+
+
+def test_a_prompt_begins_a_line():
+    numbers = random.Random(0).choices(range(30), k=4000)
+    Path("a.txt").write_text("".join(f"{n}+1={n + 1}\n" for n in numbers))
+    lm = nanoglu.load(train("a.txt", "run", "--tokenizer chars --steps 200 --batch-size 16"))
+    answers = lm.generate([f"{n}+1=" for n in range(9)], 4, temperature=0, stop="\n")
+    assert answers == [f"{n}+1={n + 1}" for n in range(9)]

@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sample
 from model import Llama, attend
 from runtime.generation import Ending, Sampling
+from runtime.store.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -36,12 +37,13 @@ def sampled(capsys):
 def test_greedy_text_is_that_of_transformers(trained, sampled):
     tokenizer = AutoTokenizer.from_pretrained(trained / "best")
     model = AutoModelForCausalLM.from_pretrained(trained / "best")
+    line_end = tokenizer.decode(Checkpoint.open(trained).tokenizer.line_end)
     ids = model.generate(
-        **tokenizer("A heron", return_tensors="pt"), max_new_tokens=24, do_sample=False
+        **tokenizer(f"{line_end}A heron", return_tensors="pt"), max_new_tokens=24, do_sample=False
     )
     for greedy in "--temperature 0", "--top-k 1", "--top-p 0.001":
         out = sampled(trained, ["--prompt", "A heron"], "--max-new-tokens 24", greedy)
-        assert out == tokenizer.decode(ids[0]) + "\n"
+        assert line_end + out == tokenizer.decode(ids[0]) + "\n"
 
 
 def test_a_seed_repeats_and_samples_differ(trained, sampled):

@@ -198,7 +198,9 @@ class AnyReader(Reader):
                 filled = (key for key, value in row.items() if value)
                 if texts:
                     beside.update(filled)
-                elif not (may_chat and columns.shape_of(row)):
+                elif may_chat and columns.shape_of(row):
+                    continue  # Its note says why it has nothing to learn.
+                else:
                     elsewhere.update(key for key in filled if columns.has_words(row[key]))
                 for text in texts or [""]:
                     if isinstance(text, Conversation):
@@ -216,7 +218,7 @@ class AnyReader(Reader):
     def _check_elsewhere(self, elsewhere: Counter[str], beside: set[str], rows: int) -> None:
         """Rows without the text may have it under a key that no row with the text has."""
         for key in elsewhere.keys() - beside if self.rules == RULES and not self.text_field else ():
-            if elsewhere[key] > rows / 10:
+            if elsewhere[key] > max(2, rows / 10):
                 raise UserError(
                     f"{elsewhere[key]:,} of {rows:,} rows have their text under {key!r}; give "
                     "all rows the same key, or choose one with --text-field"
