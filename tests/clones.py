@@ -19,7 +19,7 @@ from runtime.store.run import read_run_settings
 from pathlib import Path
 saved = Checkpoint.open("run")
 model, tokenizer = saved.load(), saved.tokenizer
-ids = tokenizer.encode("A heron")
+ids = [tokenizer.line_end, *tokenizer.encode("A heron")]
 for _ in range(26):
     ids.append(model(torch.tensor([ids]))[0, -1].argmax().item())
 val = prepare(read_run_settings(Path("run")), tokenizer).val
@@ -29,7 +29,7 @@ for first in range(0, len(text) - 1, 32):
     logits = model(window[None, :-1])[0]
     nats += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
 count = sum(p.numel() for p in model.parameters())
-print(json.dumps(["".join(map(tokenizer.decoder(), ids)), nats / (len(text) - 1), count]))
+print(json.dumps(["".join(map(tokenizer.decoder(), ids[1:])), nats / (len(text) - 1), count]))
 """
 
 

@@ -141,3 +141,15 @@ def test_only_the_allowed_cores_are_used(monkeypatch, quota, most):
     monkeypatch.setattr(files, "CGROUP", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     assert files.cores() == most
+
+
+def test_a_read_only_cache_serves_and_a_killed_process_leaves_no_scratch(cache, monkeypatch):
+    (cache / "killed.scratch").mkdir(parents=True)
+    expected = ids("a.txt", prepare_only=True)
+    assert not list(cache.glob("*.scratch"))
+    Path("a.txt").unlink()
+    for lock in cache.glob("*.lock"):
+        lock.unlink()
+    before = sorted(cache.iterdir())
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Permissions would not stop root.
+    assert ids("a.txt") == expected and sorted(cache.iterdir()) == before

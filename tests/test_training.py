@@ -25,6 +25,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eval as eval_command
+import nanoglu
 import train as train_command
 from configs.settings import Settings
 from runtime.optimizer import make_optimizer, orthogonalize, schedule
@@ -171,3 +172,10 @@ def test_muon_moves_each_projection_along_its_own_polar_factor():
             assert moved.square().mean().sqrt() == pytest.approx(0.1 / math.sqrt(96), rel=0.05)
         else:  # AdamW's first step is the gradient's sign
             assert torch.equal(moved.sign(), gradient.sign())
+
+
+def test_a_rope_theta_that_trains_also_opens(text):
+    assert (
+        nanoglu.load(train(text, "run", "--steps 1 --rope-theta 0.5")).model.config.rope_theta
+        == 0.5
+    )

@@ -60,8 +60,9 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
         "tokens_per_s": variant.tokens_per_s,
         "seeds": list(variant.runs),
         "runs": [Path(os.path.relpath(r.folder.resolve(), out.resolve())).as_posix() for r in runs],
-        **{name: [run.final(name) for run in runs] for name in (*UNITS, judged.metric)},
     }
+    for name in *UNITS, judged.metric:
+        figures.setdefault(name, [run.final(name) for run in runs])
     if gap := variant is not cell.variants[0] and judged.gaps[cell.name, variant.name]:
         figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.verdict}
         figures |= {"remark": gap.remark, "step_time": variant.step_time}
