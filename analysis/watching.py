@@ -22,11 +22,9 @@ from runtime.generation import encode_prompt
 from runtime.store.run import Line, OnStep, Run, read_log
 
 PLOT_EVERY = 60  # seconds
-SAMPLE_TOKENS, PROMPT_TOKENS = 32, 4
-LOOKS, LOOK_TOKENS = (
-    5,
-    4096,
-)  # A run shows at least so many scores. An estimate is of so many tokens.
+SAMPLE_TOKENS, PROMPT_TOKENS = 24, 4
+LOOKS = 5  # With fewer evaluations than this, a run shows estimates between them.
+LOOK_TOKENS = 2048  # of held-out text, for an estimate
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
 
 

@@ -58,7 +58,8 @@ class Gap:
 
     @property
     def verdict(self) -> str:
-        return verdict_of(self.interval, MARGIN) or UNSETTLED
+        way = verdict_of(self.interval, MARGIN) or UNSETTLED
+        return {"lower": "better", "higher": "worse"}.get(way, way)
 
     @property
     def figures(self) -> list[str]:
