@@ -19,7 +19,7 @@ from torch import Tensor
 
 from configs.settings import Device, parse
 from data.files import BEST, LAST, LOG
-from data.messages import UserError, command, note, typed_lines, unescape
+from data.messages import UserError, command, note, unescape
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
 from runtime import checks
@@ -170,10 +170,8 @@ def main(argv: list[str]) -> None:
         raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
     if flags.system and not flags.chat:
         raise UserError("--system needs --chat")
-    config, most = (
-        checkpoint.config,
-        len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens,
-    )
+    config = checkpoint.config
+    most = len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens
     cached = 2 * config.layers * config.kv_heads * config.head_dim * min(most, config.context)
     machine.check_fit(
         4 * how.num_samples * (cached + 4 * config.vocab_size), device, "lower --num-samples"
@@ -185,6 +183,8 @@ def main(argv: list[str]) -> None:
         answer = partial(continue_ids, model, tokenizer, how=how)
         converse(answer, tokenizer, config.context, how, flags.system)
     elif flags.interactive:
+        from runtime.chat import typed_lines
+
         for prompt in typed_lines(how.prompt):
             print_samples(model, tokenizer, replace(how, prompt=prompt))
     else:

@@ -13,15 +13,13 @@ from torch import Tensor
 
 from configs.settings import Settings
 from data.batches import Tokens
-from data.messages import ROOT, command, note
+from data.messages import HAS_ANALYSIS, command, note
 from model import Llama
 from runtime import checks
 from runtime.optimizer import make_optimizer, schedule
 from runtime.shortcuts import SampledSoftmax, start_from_text
 from runtime.store.options import read_options
 from runtime.store.run import OnStep, Run, figures_of
-
-HAS_ANALYSIS = (ROOT / "analysis/watching.py").exists()  # The core also runs without that folder.
 
 
 def train(
@@ -158,9 +156,7 @@ def total_loss(
     wrong: set[int] = set()
     rows = rows or max(1, min(2048, 2**22 // model.config.vocab_size) // settings.context)
     model.eval()
-    with torch.autocast(
-        device.type, machine.DTYPES[settings.precision], settings.precision != "fp32"
-    ):
+    with machine.autocast(device.type, settings.precision):
         for batch in text.in_order(settings.context, rows, share):
             inputs, targets, *answers = machine.to_device(batch, device)
             logits, targets = model(inputs).flatten(0, 1).float(), targets.flatten()

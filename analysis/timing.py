@@ -26,7 +26,6 @@ def step_parts(settings: Settings, config: ModelConfig, rows: int) -> tuple[floa
     rows = max(n for n in divisors(rows) if n == 1 or n <= most)
     with checks.random_weights(model := Llama(config, None).to(device)):
         optimizer, ids = make_optimizer(model, settings), checks.some_tokens(model, 2**11, rows)
-        dtype = machine.DTYPES[settings.precision]
 
         def now() -> float:
             next(model.parameters()).sum().item()  # waits for the device
@@ -36,7 +35,7 @@ def step_parts(settings: Settings, config: ModelConfig, rows: int) -> tuple[floa
         updates: list[float] = []
         for _ in range(3):
             start = now()
-            with torch.autocast(device, dtype, dtype != torch.float32):
+            with machine.autocast(device, settings.precision):
                 loss = model(ids, ids.flip(1))
             loss.backward()
             gradients.append((middle := now()) - start)

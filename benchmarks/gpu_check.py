@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 
+from analysis.provenance import describe_machine
 from benchmarks.measure import table
 from configs.settings import Device, Settings, parse
 from data.messages import ROOT, UserError, command, note
@@ -119,9 +120,7 @@ def theirs(run: Path, device: str) -> dict[str, Any]:
     with suppress(StopIteration):
         for step in itertools.count(1):
             for part in ids.split(settings.micro_batch_size):
-                with torch.autocast(
-                    device, machine.DTYPES[settings.precision], settings.precision != "fp32"
-                ):
+                with machine.autocast(device, settings.precision):
                     loss = forward(input_ids=part, labels=part, use_cache=False).loss
                 loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -228,7 +227,7 @@ def main(argv: list[str]) -> None:
             outputs[part] = run_part(
                 part, flags.device, Path(folder), start + end * patience - time.monotonic()
             )
-    described = machine.describe(
+    described = describe_machine(
         flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))
     )
     system = f"Python {platform.python_version()}, {platform.platform()}, CUDA {torch.version.cuda}"

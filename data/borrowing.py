@@ -7,7 +7,8 @@ from typing import Any
 
 import sentencepiece
 
-from data.files import parsing, read_json
+from data.files import RECORD, is_hub_name, parsing, read_json
+from data.hub import download
 from data.messages import UserError, note_once
 from data.published import PublishedTokenizer
 from data.text import MARKER
@@ -18,6 +19,16 @@ MODELS = "tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe
 FILES = *MODELS, *SETTINGS, TEMPLATE
 ENDS = MARKER, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"
 PROBE = " The café had 12  tables.\n\tNaïve? Yes, said Zoë"
+
+
+def borrow_named(name: str) -> Tokenizer | None:
+    """None is for a run or a checkpoint of ours, whose tokenizer is taken as it is."""
+    path, config = Path(name).expanduser(), Path(name, "config.json").expanduser()
+    if (path / RECORD).exists() or (config.is_file() and b"nanoglu" in config.read_bytes()):
+        return None
+    if not path.exists() and not is_hub_name(name):
+        raise UserError(f"--tokenizer takes bpe, chars, a file, a folder or a Hub name, not {name}")
+    return borrow(path if path.exists() else download(name, *FILES))
 
 
 def borrow(path: Path) -> Tokenizer:

@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 @cache
 def code_digest() -> str:
     """Of the code that turns text into tokens. It is in every key, so an edit takes effect."""
-    files = sorted(
-        set(Path(__file__).parent.rglob("*.py")) - {Path(__file__).with_name("messages.py")}
-    )
+    files = sorted(p for p in Path(__file__).parent.rglob("*.py") if p.name != "messages.py")
     return key([path.read_text("utf-8").replace("from nanoglu.", "from ") for path in files])
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from data import text
+from data import holdout, text
 from data.batches import Text, Tokens, token_type
 from data.cache import CachedText, code_digest, is_intact, key
 from data.files import cache_folder, is_ids
@@ -71,10 +71,8 @@ def prepare(
         if tokenizer is None:
             size = settings.tokens_to_learn(texts["train"].size)
             kind = "chars" if settings.tokenizer == "chars" else size
-            name, source = (
-                f"{key(texts['train'].digest, kind, code_digest())}.model",
-                cache.scratch / "train",
-            )
+            name = f"{key(texts['train'].digest, kind, code_digest())}.model"
+            source = cache.scratch / "train"
             path = cache.get(name, lambda to: to.write_bytes(train_tokenizer(source, kind).model))
             tokenizer = OwnTokenizer(path.read_bytes())
         notes, write = cache.notes + summary["notes"], tokenize
@@ -88,17 +86,8 @@ def prepare(
         cache.write_index(summary)
     notes += template.describe_ignored(tokenizer, summary["messages"]) if chats else []
     train, val = map(partial(_open, tokenizer, chats), paths, texts.values())
-    return Corpus(
-        tokenizer,
-        train,
-        val,
-        chats,
-        code_digest(),
-        tokenizer.digest,
-        notes,
-        rules,
-        summary["shapes"],
-    )
+    origin = code_digest(), tokenizer.digest, notes, rules, summary["shapes"]
+    return Corpus(tokenizer, train, val, chats, *origin)
 
 
 def prepare_again(
@@ -189,17 +178,17 @@ def read_and_split(
     whole = text.gather(reader, train, settings.max_bytes, folder / "whole")
     by_content = settings.hold_out == "by-content"
     if given:
-        text.split(given, [], held, kept)
-        text.split(whole, [], kept, folder / "nothing", mixing=by_content)
-        capped, unseen = given.capped, text.without_shared(held.read_bytes(), kept)
+        holdout.split(given, [], held, kept)
+        holdout.split(whole, [], kept, folder / "nothing", mixing=by_content)
+        capped, unseen = given.capped, holdout.without_shared(held.read_bytes(), kept)
     if given and (by_content or reader.rules == text.RULES) and len(unseen) < 0.05 * given.size:
         given = None
         notes.append("--val-data is a copy of text in --data, so a part of --data is held out")
     if not given:
-        choose = text.by_content if by_content else text.by_position
+        choose = holdout.by_content if by_content else holdout.by_position
         spans, capped = choose(whole, cap) if cap else ([], False)
-        text.split(whole, spans, kept, held, mixing=by_content and cap > 0)
-        unseen = text.without_shared(held.read_bytes(), kept)
+        holdout.split(whole, spans, kept, held, mixing=by_content and cap > 0)
+        unseen = holdout.without_shared(held.read_bytes(), kept)
     whole.path.unlink()
     if not kept.stat().st_size:
         raise UserError("no text is left to train on; give more text")

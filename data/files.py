@@ -1,10 +1,12 @@
 """Files: their names, writing them whole or not at all, and one message for a damaged one."""
 
 import glob
+import itertools
 import json
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +22,8 @@ from data.messages import UserError
 CONFIG, RECORD, LOG, SAMPLES = "config.toml", "run.json", "metrics.jsonl", "samples.txt"
 BEST, LAST, BOARD, PLOT, LOCK = "best", "last", "tensorboard", "loss.png", ".lock"
 # How a page of eval.py --explain begins.
-PAGE = (
-    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="nanoglu">'
-)
+PAGE = '<!doctype html><html lang="en"><meta charset="utf-8">'
+PAGE += '<meta name="generator" content="nanoglu">'
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -32,9 +33,7 @@ def cache_folder() -> Path:
 
 def cores() -> int:
     """Those that a scheduler such as Slurm has left this process, within a container's quota."""
-    found = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    found = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
         with suppress(OSError, ValueError):  # There is no such file, or it says "max".
             quota, period = map(int, " ".join((CGROUP / n).read_text() for n in names).split())
@@ -115,3 +114,13 @@ def parsing(path: Path) -> Iterator[None]:
 def read_json(path: Path) -> dict[str, Any]:
     with parsing(path):
         return {**json.loads(path.read_bytes())}
+
+
+def keep(path: Path, content: str) -> None:
+    """Other code that a resume brings goes beside the first, as model-2.py and so on."""
+    for number in itertools.count(1):
+        numbered = path.with_stem(f"{path.stem}-{number}") if number > 1 else path
+        if not numbered.exists():
+            write_whole(numbered, content)
+        if numbered.read_bytes() == content.encode():
+            return

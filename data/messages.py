@@ -14,13 +14,14 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 ROOT = Path(__file__).resolve().parents[1]  # where train.py is
+HAS_ANALYSIS = (ROOT / "analysis/watching.py").exists()  # The core also runs without that folder.
 
 
 class UserError(Exception):
@@ -71,11 +72,8 @@ def hide_secrets(name: str) -> str:
     """A URL without its user information and query values. Digests keep different ones apart."""
 
     def hidden(found: re.Match) -> str:
-        return (
-            found[0]
-            if found[2].startswith("HIDDEN-")
-            else f"{found[1]}HIDDEN-{digest(found[2])[:6]}"
-        )
+        is_hidden = found[2].startswith("HIDDEN-")
+        return found[0] if is_hidden else f"{found[1]}HIDDEN-{digest(found[2])[:6]}"
 
     if "://" not in name:
         return name
@@ -104,22 +102,6 @@ def unescape(text: str) -> str:
     return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], "\\"), text)
 
 
-def typed_lines(first: str) -> Iterator[str]:
-    """`first` unless it is empty, and then the lines of a terminal or a pipe."""
-    if sys.stdin.isatty():
-        note("Type a line at a time. Ctrl-C ends it.")
-    if first:
-        yield first
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        yield line.rstrip("\r\n")
-
-
 def short(path: Path | str) -> str:
     """A path as seen from the working folder, if it lies inside."""
     path = Path(path).absolute()
@@ -132,9 +114,7 @@ def command_line(verb: str, *arguments: str) -> str:
     python = "python" if shutil.which("python") == sys.executable else short(sys.executable)
     words = [python, short(ROOT / f"{verb}.py"), *arguments]
     if sys.argv[0].startswith("nanoglu "):
-        words[:2] = (
-            ["nanoglu", verb] if shutil.which("nanoglu") else [python, "-m", "nanoglu", verb]
-        )
+        words[:2] = [*([] if shutil.which("nanoglu") else [python, "-m"]), "nanoglu", verb]
     if os.name == "nt":
         return subprocess.list2cmdline(words)
     return " ".join(shlex.quote(w) if w.isprintable() else _in_hex(w) for w in words)

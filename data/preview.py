@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple
 
-from data import text
+from data import holdout, text
 from data.chat.conversations import messages_of
 from data.corpus import choose_reader, find_sources, prepare, train_tokenizer
 from data.files import is_ids
@@ -43,8 +43,8 @@ def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
         read = text.gather(reader, found, cap, head)
         with head.open("rb") as file:
             first = file.read(min(abs(list(read.lengths())[0]), SAMPLE))
-        spans = [] if settings.val_data else text.by_content(read, settings.val_bytes)[0]
-        text.split(read, spans, kept, Path(folder, "held"))
+        spans = [] if settings.val_data else holdout.by_content(read, settings.val_bytes)[0]
+        holdout.split(read, spans, kept, Path(folder, "held"))
         size = text.describe(kept).size
         if not size:
             raise UserError("no text is left to train on; give more text")

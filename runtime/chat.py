@@ -1,12 +1,14 @@
 """Chatting: a conversation as a prompt, and turn after turn from a terminal."""
 
+import io
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache
 
 from data.chat.conversations import Message
 from data.chat.template import Chat
-from data.messages import UserError, typed_lines
+from data.messages import UserError, note
 from data.tokenizer import Tokenizer
 from runtime.generation import Sampling
 
@@ -34,6 +36,22 @@ def encode_chat(
         most = min(2 * most, len(starts))
     fitting = bisect_right(range(1, most + 1), room, key=lambda turns: len(prompt(turns)))
     return prompt(max(1, fitting))
+
+
+def typed_lines(first: str) -> Iterator[str]:
+    """`first` unless it is empty, and then the lines of a terminal or a pipe."""
+    if sys.stdin.isatty():
+        note("Type a line at a time. Ctrl-C ends it.")
+    if first:
+        yield first
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.rstrip("\r\n")
 
 
 def converse(

@@ -23,10 +23,8 @@ MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
 NARROW: dict[str, Any] = {"vocab_size": 64, "dim": 16, "heads": 2, "kv_heads": 1, "ffn_dim": 32}
 # What transformers means by each hidden_act.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **{
-        n: getattr(F, n)
-        for n in ("silu", "gelu", "relu", "mish", "relu6", "leaky_relu", "sigmoid", "tanh")
-    },
+    **{n: getattr(F, n) for n in ("silu", "gelu", "relu", "mish", "relu6", "leaky_relu", "tanh")},
+    "sigmoid": torch.sigmoid,
     **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], partial(F.gelu, approximate="tanh")),
     "linear": lambda z: z,
     "relu2": lambda z: F.relu(z) ** 2,

@@ -134,9 +134,8 @@ class Ending:
             return text[: min(found)]
         self.reached = last
         starts = range(0 if last else len(text))
-        cut = next(
-            (i for i in starts if any(s.startswith(text[i:]) for s in self.stops)), len(text)
-        )
+        possible = (i for i in starts if any(s.startswith(text[i:]) for s in self.stops))
+        cut = next(possible, len(text))
         self.held = text[cut:]
         return text[:cut]
 

@@ -32,11 +32,10 @@ from torch import Tensor, nn
 
 from configs.settings import Settings, divisors
 from data.files import CGROUP, cores
-from data.messages import UserError, count, listed, note, note_once
+from data.messages import UserError, listed, note, note_once
 from model import ModelConfig
 
 T = TypeVar("T")
-VERSION = "0.1.0"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -70,9 +69,8 @@ def choose_device(asked: str) -> Any:
         note_once(f"warning: this runs on the CPU, since {advice}")
     if asked not in ("auto", *devices()):
         raise UserError(f"torch finds no {asked} device here; use --device auto")
-    if (
-        device := devices()[0] if asked == "auto" else asked
-    ) == "mps" and torch.__version__ < "2.13":
+    device = devices()[0] if asked == "auto" else asked
+    if device == "mps" and torch.__version__ < "2.13":
         raise UserError("on MPS, results are wrong before torch 2.13; upgrade, or use --device cpu")
     return device
 
@@ -108,6 +106,10 @@ def choose_compile(settings: Settings, flops_per_token: int) -> Any:
     return "on"
 
 
+def autocast(device: str, precision: str) -> torch.autocast:
+    return torch.autocast(device, DTYPES[precision], enabled=precision != "fp32")
+
+
 def tune_process(device: str) -> None:
     if platform.libc_ver()[0] == "glibc":
         # glibc returns large blocks to the system, and every step then faults them in again.
@@ -124,18 +126,10 @@ def tune_process(device: str) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def describe(device: str, processes: int) -> dict[str, str]:
-    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    names = {"cpu": f"{cpu}, {count(torch.get_num_threads(), 'thread')}", "mps": "Apple GPU"}
-    name = f"{processes} x " * (processes > 1) + (names.get(device) or torch.cuda.get_device_name())
-    return {"hardware": name, "version": f"nanoglu {VERSION}, torch {torch.__version__}"}
-
-
 def peak_flops(device: str) -> float | None:
     name = torch.cuda.get_device_name() if device == "cuda" else ""
-    return next(
-        (1e12 * peak for card, peak in PEAKS.items() if re.search(rf"{card}\b", name)), None
-    )
+    peaks = (1e12 * peak for card, peak in PEAKS.items() if re.search(rf"{card}\b", name))
+    return next(peaks, None)
 
 
 def memory_size(device: str) -> int:
@@ -234,9 +228,8 @@ class Job:
 
         tune_process(device)
         self.started = time.monotonic()
-        needs_gloo = (
-            device == "cuda" and "LOCAL_RANK" in os.environ and not dist.is_nccl_available()
-        )
+        lacks_nccl = device == "cuda" and not dist.is_nccl_available()
+        needs_gloo = lacks_nccl and "LOCAL_RANK" in os.environ
         group = InitProcessGroupKwargs(backend="gloo" if needs_gloo else None, timeout=STEP_TIMEOUT)
         AcceleratorState._reset_state(True)  # Or a process's first run fixes the device of all.
         try:

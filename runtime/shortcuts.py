@@ -137,12 +137,8 @@ def start_from_text(model: Llama, text: Tokens, length: float, seed: int) -> Non
     # With gains of one sign, each token would begin by predicting itself, and be sure of it.
     factors = min(1, 1.5 / length) * (-1) ** torch.arange(config.dim)
     fits = table is not None and table.shape == (config.vocab_size, config.dim)
-    if (
-        not fits
-        or gain is None
-        or gain.shape != factors.shape
-        or not _scale(model.norm, gain, factors)
-    ):
+    fits = fits and gain is not None and gain.shape == factors.shape
+    if not (fits and _scale(model.norm, weights["norm.weight"], factors)):
         note("model.py has an embedding or a last norm of its own, so --embed-init is left out")
         return
     vectors = length * token_vectors(text, config.vocab_size, config.dim, seed)

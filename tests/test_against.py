@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, column, copy_project, prose, resume, train, words
 
 import compare
-from runtime.store import code
+from analysis import provenance
 
 pytestmark = [pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
 OPTIMIZER = "runtime/optimizer.py"
@@ -177,7 +177,7 @@ def test_against_keeps_a_configs_negatives_and_fitted_vocabulary(clone):
 
 
 def test_libraries_on_the_pythonpath_are_not_taken_for_our_code(monkeypatch):
-    ours = code.training_sources.__wrapped__()
+    ours = provenance.training_sources.__wrapped__()
     monkeypatch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
-    assert code.training_sources.__wrapped__() == ours and "runtime/optimizer.py" in ours
+    assert provenance.training_sources.__wrapped__() == ours and "runtime/optimizer.py" in ours
     assert "compare.py" not in ours

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.settings import Settings
-from data import corpus, text
+from data import corpus, holdout, text
 from data.batches import Tokens, shuffle
 from data.readers import sources
 from data.tokenizer import OwnTokenizer
@@ -204,7 +204,7 @@ def test_chars_gives_every_character_one_token():
     st.lists(st.text("aé🙂 \n", max_size=60).map("x".__add__), min_size=2, max_size=30),
     st.sampled_from([1, 1, 400]),
     st.integers(1, 9999),
-    st.sampled_from([text.by_content, text.by_position]),
+    st.sampled_from([holdout.by_content, holdout.by_position]),
 )
 def test_a_split_loses_nothing_and_keeps_to_its_cap(rows, repeats, cap, choose):
     rows[0] *= repeats
@@ -212,7 +212,7 @@ def test_a_split_loses_nothing_and_keeps_to_its_cap(rows, repeats, cap, choose):
         kept, held = Path(name, "kept"), Path(name, "held")
         source = write_rows(Path(name, "a.jsonl"), rows)
         gathered = text.gather(sources.AnyReader(), [source], None, Path(name, "raw"))
-        text.split(gathered, choose(gathered, cap)[0], kept, held, choose is text.by_content)
+        holdout.split(gathered, choose(gathered, cap)[0], kept, held, choose is holdout.by_content)
         parts = [
             part.decode() for path in (kept, held) for part in path.read_bytes().split(b"\xff")
         ]

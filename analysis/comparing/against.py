@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from analysis import provenance
 from analysis.comparing.pool import Pool, Task
 from analysis.comparing.variants import Values, as_flags
 from analysis.logs import series
 from configs.settings import TEXT, Settings, flag
 from data.messages import ROOT, UserError, listed, note
-from runtime.store import code
 from runtime.store.run import read_log
 
 # The baseline takes these from the working tree, so that both train on the same batches.
@@ -46,7 +46,7 @@ def _meaning(name: str, source: str) -> object:
     return (
         re.sub(r"(?m)(^|\s)#.*", "", source).split()
         if name.endswith(".toml")
-        else code.digest(source)
+        else provenance.digest(source)
     )
 
 
@@ -57,15 +57,15 @@ def _scoring(sources: dict[str, str]) -> list[object]:
         ast.unparse(f) for f in body if getattr(f, "name", "") in ("evaluate", "total_loss")
     ]
     files = [sources.get(name, "") for name in ("data/batches.py", "data/chat/packing.py")]
-    return [*map(code.digest, functions + files)]
+    return [*map(provenance.digest, functions + files)]
 
 
 class Against:
     def __init__(self, name: str, stack: ExitStack):
         self.name, self.checkout = name, find_checkout(name, stack)
-        self.digest = code.training_digest(code.training_sources(self.checkout))
+        self.digest = provenance.training_digest(provenance.training_sources(self.checkout))
         theirs, ours = (
-            code.training_sources(root)
+            provenance.training_sources(root)
             | {f"configs/{p.name}": p.read_text("utf-8-sig") for p in root.glob("configs/*.toml")}
             for root in (self.checkout, ROOT)
         )

@@ -13,9 +13,9 @@ from analysis.comparing.results import (
     differing_settings,
 )
 from analysis.comparing.statistics import ALPHA, LOOKS, MAX_SEEDS, Paired, holm, verdict_of
+from analysis.provenance import UNRECORDED
 from configs.settings import NEUTRAL, TRAINING_TEXT
 from data.messages import UserError, few, listed
-from runtime.store.code import UNRECORDED
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
 # Which way is better, by a figure's name. For any other, a verdict only says which way it went.

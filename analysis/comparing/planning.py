@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from analysis import autosize, summary
+from analysis import autosize, provenance, summary
 from analysis.comparing.judge import check_metric, unfairness
 from analysis.comparing.variants import (
     Choice,
@@ -25,7 +25,6 @@ from data.files import CONFIG
 from data.messages import ROOT, UserError, digest, note
 from model import Llama, ModelConfig
 from runtime import checks, machine
-from runtime.store import code
 from runtime.store.checkpoint import Checkpoint, named_tokenizer
 from runtime.store.options import choose_settings
 from runtime.store.run import figures_of, read_record, read_run_settings
@@ -189,8 +188,8 @@ def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
         logged |= {"mfu", "mfu_by_clock"} if machine.peak_flops(settings.device) else set()
         side.origin = {
             "texts": corpus.texts,
-            "training_code": code.training_digest(code.training_sources()),
-            "init_weights": source and Checkpoint.open(source).digest(),
+            "training_code": provenance.training_digest(provenance.training_sources()),
+            "init_weights": source and provenance.weights_digest(Checkpoint.open(source)),
         }
         notes += *corpus.notes, summary.describe_text(corpus)
         sizes.append(config.parameters)

@@ -9,11 +9,11 @@ from typing import Any
 
 from analysis.comparing.statistics import Paired
 from analysis.logs import series
+from analysis.provenance import UNRECORDED, digest
 from configs.settings import ADDED, NEUTRAL
 from data.files import BEST, CONFIG, LAST, LOG
 from data.messages import UserError, command_line, short
 from runtime.store.checkpoint import WEIGHTS, read_metadata
-from runtime.store.code import UNRECORDED, digest
 from runtime.store.run import Line, read_log, read_record, read_run_settings, saved_step
 
 # Beside a run's settings stand the digests of its code and of the weights that it started from.

@@ -7,6 +7,7 @@ covers, and their bytes.
 import random
 import struct
 from array import array
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
@@ -151,7 +152,10 @@ class Packed(Tokens):
             for start, length, exchanges in self.documents():
                 fits = length <= context + 1
                 for first, end in [(0, length)] if fits else _windows(exchanges, context):
-                    targets = sum(max(0, min(d, end) - max(a, first + 1)) for _, a, d in exchanges)
+                    inside = exchanges[
+                        max(0, bisect(exchanges, (first,)) - 1) : bisect(exchanges, (end,))
+                    ]
+                    targets = sum(max(0, min(d, end) - max(a, first + 1)) for _, a, d in inside)
                     if open_row and fits and rows[-2] + length <= context + 1:
                         rows[-2], rows[-1] = rows[-2] + length, rows[-1] + targets
                     else:

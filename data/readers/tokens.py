@@ -15,10 +15,11 @@ import numpy as np
 from data.batches import Ids, Text, Tokens
 from data.cache import key, stamp
 from data.files import absolute, cache_folder, is_ids, is_url, parsing, write_whole
+from data.holdout import HELD_OUT
 from data.messages import UserError, count, few, progress
 from data.readers.download import download
 from data.readers.finding import matches
-from data.text import CHUNK, HELD_OUT
+from data.text import CHUNK
 from data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

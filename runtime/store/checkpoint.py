@@ -1,6 +1,6 @@
 """Checkpoints, which are transformers folders: finding, reading and writing them."""
 
-import hashlib
+import inspect
 import json
 import re
 import shutil
@@ -32,9 +32,9 @@ from data.tokenizer import CONFIG, FILES, OwnTokenizer, Tokenizer
 from model import FFNS, Llama, ModelConfig
 from runtime import checks
 from runtime.machine import check_fit
-from runtime.store import code
 
 FORMAT_VERSION = 1
+MODEL_SOURCE = Path(inspect.getfile(Llama)).read_text("utf-8-sig")  # The user may go on editing.
 WEIGHTS = "model.safetensors"
 EDITED = "nanoglu"  # the model_type of a model that only its own model.py computes
 SHAPE = "ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta"
@@ -151,14 +151,6 @@ class Checkpoint:
             first, *others = sorted(set(read_json(index)["weight_map"].values()))
             return [self.folder / name for name in (first, *others)]
 
-    def digest(self) -> str:
-        """Of its weights, since a model may train further under the same name."""
-        whole = hashlib.sha256()
-        for path in self.weight_files():
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest()[:12]
-
     def check_shape(self, settings: Settings) -> None:
         settings.check()
         for name in SHAPE:
@@ -174,28 +166,15 @@ class Checkpoint:
         return self.load("cpu", model_class, **changes).train()
 
 
-def _is_ours(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and b"nanoglu" in (
-        folder / "config.json"
-    ).read_bytes()
-
-
 def named_tokenizer(settings: Settings) -> Tokenizer | None:
     """The one of --init-from or --tokenizer, unless the run trains its own."""
     if settings.init_from:
         return Checkpoint.open(settings.init_from).tokenizer
     if settings.tokenizer in ("bpe", "chars"):
         return None
-    path = Path(settings.tokenizer).expanduser()
-    if (path / RECORD).exists() or _is_ours(path):
-        return Checkpoint.open(path).tokenizer
-    from data import borrowing
-    from runtime.hub import download
+    from data.borrowing import borrow_named
 
-    if not path.exists() and not is_hub_name(settings.tokenizer):
-        raise UserError(f"--tokenizer takes bpe, chars, a file, a folder or a Hub name, not {path}")
-    folder = path if path.exists() else download(settings.tokenizer, *borrowing.FILES)
-    return borrowing.borrow(folder)
+    return borrow_named(settings.tokenizer) or Checkpoint.open(settings.tokenizer).tokenizer
 
 
 def locate(name: str) -> Path:
@@ -207,11 +186,9 @@ def locate(name: str) -> Path:
         raise UserError(f"{name} holds no checkpoint: no config.json, best/ or last/")
     if not is_hub_name(name):
         raise UserError(f"{name}: no such run or checkpoint folder")
-    from runtime.hub import download
+    from data.hub import download
 
-    _read_config(
-        download(name, "config.json")
-    )  # A model is refused before its weights are fetched.
+    _read_config(download(name, "config.json"))  # It may refuse before any weights are fetched.
     return download(name, "config.json", "model*.safetensors", f"{WEIGHTS}.index.json", *FILES)
 
 
@@ -305,6 +282,18 @@ def _to_transformers(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
+def source_of(model_class: type[Llama]) -> str:
+    """model.py, followed by the subclasses that lead to `model_class`."""
+    parts = [MODEL_SOURCE]
+    for subclass in (c for c in reversed(model_class.__mro__) if c not in Llama.__mro__):
+        text = f"class {subclass.__name__}: pass  # Python kept no source for it.\n"
+        with suppress(OSError, TypeError):
+            text = inspect.getsource(subclass)
+        # A class from inside a function is indented, and needs a block around it to parse.
+        parts.append(text if text[0].strip() else f"if True:\n{text}")
+    return "\n\n".join(parts)
+
+
 def _some_logits(model: Llama) -> Tensor:
     """A few of the model's logits, from all along a fixed text."""
     with checks.probing(model):
@@ -356,7 +345,7 @@ def save(
         if tokenizer.uses_bos and not tokenizer.template and not tokenizer.encode(""):
             files["tokenizer.json"] = _with_bos(tokenizer)
         if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
-            files["model.py"] = code.source_of(type(model)).encode()
+            files["model.py"] = source_of(type(model)).encode()
         files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()
         for name, content in files.items():
             write_whole(target / name, content)

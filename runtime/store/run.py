@@ -33,17 +33,27 @@ from data.files import (
     PLOT,
     RECORD,
     SAMPLES,
+    keep,
     parsing,
     read_json,
     write_whole,
 )
-from data.messages import UserError, command_line, is_out_of_memory, listed, note, note_once, short
+from data.messages import (
+    HAS_ANALYSIS,
+    UserError,
+    command_line,
+    is_out_of_memory,
+    listed,
+    note,
+    note_once,
+    short,
+)
 from model import FFNS, Llama
 from runtime import machine
 from runtime.generation import choose_start
 from runtime.optimizer import pack_state, unpack_state
 from runtime.shortcuts import as_scored
-from runtime.store import checkpoint, code
+from runtime.store import checkpoint
 from runtime.store.checkpoint import WEIGHTS, Checkpoint
 
 Line = dict[str, Any]  # a line of metrics.jsonl
@@ -80,7 +90,7 @@ class Run:
                 self.start.check_shape(settings)
             machine.micro_batch_size(settings, settings.model_config(), job.size)
         self.best: Line = job.ask_first(self._read_best) if resume else {}  # its step and scores
-        self.signal = 0
+        self.signal, self.diff = 0, ""
 
     def _read_best(self) -> Line:
         """A damaged best/ is set aside, so that it blocks nothing."""
@@ -95,16 +105,15 @@ class Run:
         return {}
 
     def prepare_text(self) -> Corpus:
-        tokenizer = (
-            self.start.tokenizer if self.start else checkpoint.named_tokenizer(self.settings)
-        )
+        base = self.start.tokenizer if self.start else None
+        tokenizer = base or checkpoint.named_tokenizer(self.settings)
         if self.earlier:  # Text that is named anew is read, to see that it is the same.
             reread = bool(TEXT & {*self.settings.differences(read_run_settings(self.folder))})
             corpus = prepare_again(self.settings, tokenizer, self.earlier, reread)
         else:
             corpus = prepare(self.settings, tokenizer)
         self.settings = corpus.fit(self.settings)
-        choose_start(corpus, self.settings.tokens, self.start.tokenizer if self.start else None)
+        choose_start(corpus, self.settings.tokens, base)
         return corpus
 
     def begin(self, corpus: Corpus, model: Llama, optimizer: Optimizer) -> None:
@@ -120,9 +129,13 @@ class Run:
         self.micro_batch_size = min(job.gather(rows))  # GPUs differ in their free memory.
         if any(other != (self.step, self.record) for other in job.gather((self.step, self.record))):
             raise UserError(
-                "the processes differ in their text, code or checkpoint; give every machine the "
-                "same files, and the run's folder on shared storage"
+                "the processes differ in their text or checkpoint; give every machine the same "
+                "files, and the run's folder on shared storage"
             )
+        if HAS_ANALYSIS:
+            from analysis import provenance
+
+            provenance.record(self)
         with job.together():
             stored = checkpoint.read_metadata(self.folder / LAST / WEIGHTS) if self.step else {}
             if self.step:
@@ -138,12 +151,7 @@ class Run:
 
     def _make_record(self) -> dict[str, Any]:
         """run.json: what the settings led to, for resuming, scoring and comparing the run."""
-        corpus, source = self.corpus, code.source_of(type(self.model))
-        now = code.training_digest(code.training_sources() | {"model.py": source})
-        versions = self.earlier.get("training_code", code.UNRECORDED) if self.step else now
-        if not versions.endswith((now, code.UNRECORDED)):
-            note(f"warning: the code that trains has changed since step {self.step:,}")
-        weights = self.start.digest() if self.start and not self.step else None
+        corpus = self.corpus
         return {
             "parameters": sum(p.numel() for p in self.model.parameters()),
             "ffn_width": self.config.width,
@@ -158,27 +166,17 @@ class Run:
             "saved": bool(self.step),
             "settings": self.settings.fixed(),
             "added_settings": {name: getattr(self.config, name) for name in ADDED},
-            "training_code": versions if versions.endswith(now) else f"{versions} then {now}",
-            "init_weights": weights or self.earlier.get("init_weights"),
         }
 
     def _write_beginning(self) -> None:
         # What a killed run logged beyond its checkpoint goes, so that no step stands twice.
         lines = [json.dumps(x) + "\n" for x in read_log(self.folder) if x["step"] <= self.step]
-        commit, diff = code.commit_and_diff()
-        if not self.step:  # A comparison says where its variants start differently.
-            sizes = {
-                name: w.float().square().mean().sqrt() for name, w in self.model.named_weights()
-            }
-            self.record["initial_rms"] = {name: float(f"{rms:.3g}") for name, rms in sizes.items()}
-        elif "initial_rms" in self.earlier:
-            self.record["initial_rms"] = self.earlier["initial_rms"]
-        self.note_down(commit=commit, **machine.describe(self.settings.device, self.job.size))
+        self.note_down()
         write_whole(self.folder / CONFIG, self.settings.to_toml())
         write_whole(self.folder / LOG, "".join(lines))
-        code.keep(self.folder / "model.py", code.source_of(type(self.model)))
-        if diff:
-            code.keep(self.folder / "code.diff", diff)
+        keep(self.folder / "model.py", checkpoint.source_of(type(self.model)))
+        if self.diff:
+            keep(self.folder / "code.diff", self.diff)
 
     def note_down(self, **facts: Any) -> None:
         self.record |= facts
@@ -198,10 +196,8 @@ class Run:
         line: Line = {"step": self.step}
         for name, value in figures.items():
             line[name] = float(value) if math.isfinite(value) else None  # JSON has no infinity.
-        tokens, elapsed = (
-            self.settings.batch_size * self.settings.context,
-            time.perf_counter() - self.started,
-        )
+        tokens = self.settings.batch_size * self.settings.context
+        elapsed = time.perf_counter() - self.started
         speed = (self.step - self.logged) * tokens / (self.pause_began - self.since)
         line |= {"tokens_per_s": round(speed, 1), "elapsed_s": round(elapsed, 3)}
         if peak := machine.peak_flops(self.settings.device):
@@ -238,11 +234,10 @@ class Run:
         if not math.isfinite(loss):
             self.job.ask_first(lambda: self.note_down(diverged=self.step))
             kept = f"; {short(self.folder / LAST)} still holds step {self.saved}" * bool(self.saved)
+            wider = " or --precision fp32" * (self.settings.precision == "fp16")
             raise Diverged(
                 f"the loss is not finite at step {self.step}{kept}. Train again with a lower --lr "
-                f"than {self.settings.lr:g} or a longer --warmup"
-                + " or --precision fp32"
-                * (self.settings.precision == "fp16")
+                f"than {self.settings.lr:g} or a longer --warmup{wider}"
             )
 
     def should_stop(self) -> bool:

@@ -1,21 +1,26 @@
-"""The code that trains a run: its digest, and the copy of model.py and the diff that it keeps."""
+"""Where a run came from: the digest and the diff of its code, its first weights, its machine."""
 
 import ast
 import difflib
 import hashlib
-import inspect
-import itertools
 import os
+import platform
 import re
 import subprocess
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from data.files import write_whole
-from data.messages import ROOT
-from model import Llama
+import torch
 
+from data.messages import ROOT, UserError, count, note
+from runtime.store.checkpoint import Checkpoint, source_of
+
+if TYPE_CHECKING:
+    from runtime.store.run import Run
+
+VERSION = "0.1.0"
 UNRECORDED = "unrecorded"  # the code of steps that an earlier release trained
 REPORTING = {"analysis.watching", "analysis.review", "analysis.summary"}  # They decide no numbers.
 
@@ -49,7 +54,7 @@ def training_sources(root: Path = ROOT) -> dict[str, str]:
     if any(
         re.search(r"\b(importlib|__import__|runpy)\b", text)
         for name, text in sources.items()
-        if name != "runtime/store/code.py"
+        if name != "analysis/provenance.py"
     ):
         return _all_sources(root) | sources  # There is no telling what such code loads.
     return sources
@@ -81,18 +86,6 @@ def digest(source: str) -> str:
     return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:12]
 
 
-def source_of(model_class: type[Llama]) -> str:
-    """model.py, followed by the subclasses that lead to `model_class`."""
-    parts = [training_sources()["model.py"]]
-    for subclass in (c for c in reversed(model_class.__mro__) if c not in Llama.__mro__):
-        text = f"class {subclass.__name__}: pass  # Python kept no source for it.\n"
-        with suppress(OSError, TypeError):
-            text = inspect.getsource(subclass)
-        # A class from inside a function is indented, and needs a block around it to parse.
-        parts.append(text if text[0].strip() else f"if True:\n{text}")
-    return "\n\n".join(parts)
-
-
 def training_digest(sources: dict[str, str]) -> str:
     parts = [f"{name} {digest(source)}" for name, source in sorted(sources.items())]
     return hashlib.sha256(str(parts).encode()).hexdigest()[:12]
@@ -117,11 +110,38 @@ def commit_and_diff() -> tuple[str | None, str]:
     return None, ""
 
 
-def keep(path: Path, content: str) -> None:
-    """Other code that a resume brings goes beside the first, as model-2.py and so on."""
-    for number in itertools.count(1):
-        numbered = path.with_stem(f"{path.stem}-{number}") if number > 1 else path
-        if not numbered.exists():
-            write_whole(numbered, content)
-        if numbered.read_bytes() == content.encode():
-            return
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """A model may train further under the same name."""
+    whole = hashlib.sha256()
+    for path in checkpoint.weight_files():
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:12]
+
+
+def describe_machine(device: str, processes: int) -> dict[str, str]:
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    names = {"cpu": f"{cpu}, {count(torch.get_num_threads(), 'thread')}", "mps": "Apple GPU"}
+    name = f"{processes} x " * (processes > 1) + (names.get(device) or torch.cuda.get_device_name())
+    return {"hardware": name, "version": f"nanoglu {VERSION}, torch {torch.__version__}"}
+
+
+def record(run: "Run") -> None:
+    """Add to a run's record what a comparison needs, to tell which runs belong together."""
+    now = training_digest(training_sources() | {"model.py": source_of(type(run.model))})
+    if len(set(run.job.gather(now))) > 1:
+        raise UserError("the processes differ in their code; give every machine the same files")
+    versions = run.earlier.get("training_code", UNRECORDED) if run.step else now
+    if not versions.endswith((now, UNRECORDED)):
+        note(f"warning: the code that trains has changed since step {run.step:,}")
+    run.record["training_code"] = versions if versions.endswith(now) else f"{versions} then {now}"
+    run.record["init_weights"] = run.earlier.get("init_weights")
+    run.record["initial_rms"] = run.earlier.get("initial_rms", {})
+    if not run.writes:
+        return
+    if not run.step:
+        sizes = {name: w.float().square().mean().sqrt() for name, w in run.model.named_weights()}
+        run.record["initial_rms"] = {name: float(f"{rms:.3g}") for name, rms in sizes.items()}
+        run.record["init_weights"] = run.start and weights_digest(run.start)
+    run.record["commit"], run.diff = commit_and_diff()
+    run.record |= describe_machine(run.settings.device, run.job.size)
