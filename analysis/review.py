@@ -99,8 +99,9 @@ def review(run: Run, samples: list[str]) -> str:
         "",
     )
     documents = [[tokenizer.bos, *ids, tokenizer.eos] for ids in tokenizer.encode_passages(samples)]
-    whole = sum(len(ids) > 2 and longest_copy(ids, text) == ids for ids in documents)
     passage = tokenizer.decode(copied := longest_copy(documents[0][1:-1], text))
+    may_be_whole = documents if samples[1:] or len(copied) == len(documents[0]) - 2 else []
+    whole = sum(len(ids) > 2 and longest_copy(ids, text) == ids for ids in may_be_whole)
     run.record["longest_copy"] = {"tokens": len(copied), "text": passage}
     parts = {"result": _describe_result(run)} if run.best else {}
     parts["copying"] = _describe_copy(run, len(copied), passage, whole > 0)

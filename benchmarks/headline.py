@@ -1,6 +1,6 @@
 """The whole training command from empty caches, on unseen seeds, in turns with other checkouts.
 
-python -m benchmarks.headline [OTHER_CHECKOUT ...] [--seeds N] [flags of train.py]
+python -m benchmarks.headline [OTHER_CHECKOUT ...] [--seeds N] [--score TEXT] [flags of train.py]
 
 It trains the `shakespeare` preset, unless the flags name another, as in --config default.
 """
@@ -19,6 +19,8 @@ from tempfile import TemporaryDirectory
 from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
 from configs.settings import parse_known
 from data.messages import ROOT
+from eval import Flags as EvalFlags
+from eval import evaluate
 from runtime.store.run import read_log, read_run_settings
 
 FIRST_SEED = 200  # No preset or rule was tuned on a seed from here on.
@@ -27,6 +29,8 @@ FIRST_SEED = 200  # No preset or rule was tuned on a seed from here on.
 @dataclass(frozen=True)
 class Flags:
     seeds: int = 5
+    score: str | None = None
+    """Score this text, which no checkout has trained on, in place of their own held-out texts."""
 
 
 def main() -> None:
@@ -44,7 +48,8 @@ def main() -> None:
             options = {"env": os.environ | caches, "stdout": sys.stderr, "check": True}
             whole = seconds(partial(subprocess.run, command, **options))
             last, settings = read_log(run)[-1], read_run_settings(run)
-        figures[checkout].append([whole, last["elapsed_s"], last["val_bpb"]])
+            scores = evaluate(EvalFlags(str(run), (own.score,))) if own.score else last
+        figures[checkout].append([whole, last["elapsed_s"], scores["val_bpb"]])
     rows = [["checkout", "seed", "seconds", "of them training", "bits a byte", "nats a byte"]]
     for checkout, runs in figures.items():
         labelled = [*enumerate(runs, FIRST_SEED), ("mean", [*map(fmean, zip(*runs, strict=True))])]

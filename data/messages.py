@@ -163,6 +163,7 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
         if argv is None:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # It too cleans up.
             gc.freeze()  # Not searching what the imports have made saves a second.
+            gc.set_threshold(50_000)  # Later imports would start many more searches.
             atexit.register(gc.freeze)
         status: Any = None
         try:

@@ -132,7 +132,7 @@ class OwnTokenizer(Tokenizer):
             bos_id=-1,
             eos_id=1,
             minloglevel=2,
-            num_threads=1,  # Merging is serial, and each further thread keeps memory for good.
+            num_threads=2,  # Merging is serial, and each further thread keeps memory for good.
         )
         return cls(model.getvalue())
 
