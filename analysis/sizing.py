@@ -1,7 +1,7 @@
 """The rules behind --size and --minutes.
 
-`python -m benchmarks.sizing` checks them against their neighbours. Above a few million
-parameters they are extrapolated towards published models; docs/performance.md says which.
+They were fitted on code and on novels, from 0.25M to 6M parameters and up to 1,300 steps. Beyond
+that they are extrapolated towards nanochat's shapes and Hoffmann et al. (2022).
 """
 
 import math

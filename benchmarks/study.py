@@ -134,10 +134,6 @@ def rate_table(results: Results) -> str:
     return markdown_table(rows)
 
 
-def commands() -> str:
-    shown = [*FFN_CELLS, IDEA_CELLS[0]]
-    lines = (f"# {cell.name}\n{study_cells.command(cell)}" for cell in shown)
-    return "\n".join(["```sh", *lines, "```"])
 
 
 def plot(results: Results, path: Path) -> None:
@@ -181,15 +177,13 @@ def main(argv: list[str]) -> None:
         "ffns": ffn_table(results),
         "changes": change_table(results),
         "ideas": idea_table(results),
-        "rates": rate_table(results),
-        "commands": commands(),
     }
     page = flags.docs / "ffn-study.md"
     slot = r"(?s)(<!-- made: (\w+) -->).*?(<!-- end -->)"
     text = re.sub(slot, lambda m: f"{m[1]}\n\n{made[m[2]]}\n\n{m[3]}", page.read_text("utf-8"))
     write_whole(page, text)
     plot(results, flags.docs / "study" / "difference.png")
-    print(made["ffns"], made["changes"], made["ideas"], sep="\n\n")
+    print(*made.values(), rate_table(results), sep="\n\n")
 
 
 if __name__ == "__main__":

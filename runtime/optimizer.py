@@ -30,7 +30,7 @@ def schedule(step: int, settings: "Settings") -> float:
 def default_lr(settings: "Settings") -> float:
     narrow = min(1.0, 144 / settings.dim)
     lr = 0.02 * narrow**0.5 if settings.optimizer == "muon" else 0.003 * narrow
-    if settings.embed_init and not settings.init_from:  # fitted with benchmarks/sizing.py
+    if settings.embed_init and not settings.init_from:  # It was fitted up to 6M parameters.
         if settings.optimizer == "adamw":
             lr = min(0.02, 2.1 / (settings.dim * settings.layers))
         lr *= min(1.0, 4 / settings.layers)

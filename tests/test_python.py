@@ -108,7 +108,7 @@ def test_the_pages_examples_run_and_a_subclass_opens_only_as_itself(monkeypatch)
 def test_the_notebook_runs(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     book = nbformat.read(ROOT / "docs/example.ipynb", 4)
-    book.cells[1].source += "\nsmall |= {'steps': 4, 'max_bytes': 50_000, 'device': 'cpu'}"
+    book.cells[2].source += "\nsmall |= {'steps': 4, 'max_bytes': 50_000, 'device': 'cpu'}"
     nbclient.execute(book)
     outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
