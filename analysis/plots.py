@@ -71,5 +71,5 @@ def plot_run(
             )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     tidy(axes, name, "step", "loss (nats a token)")
-    figure.legend(frameon=False, loc="lower center", ncols=2, fontsize=9)
+    figure.legend(frameon=False, loc="lower center", ncols=3, fontsize=8)
     save_figure(figure, path, 130)
