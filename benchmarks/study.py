@@ -134,8 +134,6 @@ def rate_table(results: Results) -> str:
     return markdown_table(rows)
 
 
-
-
 def plot(results: Results, path: Path) -> None:
     cells = [cell for cell in FFN_CELLS if cell in results]
     figure = Figure(figsize=(7.5, 1.1 + 0.85 * len(cells)), layout="constrained")

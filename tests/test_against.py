@@ -21,6 +21,7 @@ def results(folder):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_against_head_judges_an_edit_and_reuses_the_baseline_for_the_next(clone):
     clone.commit()
     clone.edit(("# GPT-2's", "# Only a comment has changed."))
@@ -87,6 +88,7 @@ def test_the_pages_edits_get_a_verdict_from_one_command(clone, heading):
         "import importlib\nmine = importlib.import_module('analysis.' + 'mine')",
     ],
 )
+@pytest.mark.slow
 def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone, loading):
     def folders():
         return set(Path("runs").glob("compare-*"))
@@ -114,6 +116,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone, loa
     assert "the code that trains has changed since step 3" in said
 
 
+@pytest.mark.slow
 def test_a_starting_model_that_has_trained_further_is_another_comparison(text, capsys):
     base = train(text, "base", "--steps 2")
     flags = words("--init-from base --steps 2 --seeds 1 --batch-size 2 --vary lr=0.001,0.002")
@@ -124,6 +127,7 @@ def test_a_starting_model_that_has_trained_further_is_another_comparison(text, c
     assert len(list(Path("runs").iterdir())) == 2 and "Reused" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_with_across_a_changed_text_gets_its_own_folder():
     flags = words(TINY, "--layers 1 --ffn swiglu gelu --seeds 1 --across steps=1,2 --data a.txt")
     flags += words("--lr 0.02 --processes 1")
@@ -155,6 +159,7 @@ def test_the_same_norm_in_gemmas_words_trains_alike(clone):
     ],
     ids=["nn.init", "nn.Linear"],
 )
+@pytest.mark.slow
 def test_a_constructors_own_start_is_obeyed_and_reported(clone, edit):
     clone.train("--steps 1 --out plain")
     clone.edit((DOWN, edit))

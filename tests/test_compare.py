@@ -72,6 +72,7 @@ def test_the_default_comparison_reports_what_its_runs_logged(text, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_it_continues_adds_seeds_and_refuses_other_settings(text):
     shutil.copy(text, "a.txt")
     flags = "a.txt", "--ffn swiglu relu --seeds 2"
@@ -100,6 +101,7 @@ def test_other_tokenizers_are_compared_in_bits_a_byte_with_warnings(text, capsys
         assert said in out
 
 
+@pytest.mark.slow
 def test_a_diverged_run_does_not_stop_the_others(text):
     results = run(text, "--optimizer adamw --vary lr=0.003,1e30,0.001 --seeds 2")
     _, diverged, fine = results["variants"]
@@ -107,6 +109,7 @@ def test_a_diverged_run_does_not_stop_the_others(text):
     assert fine["interval"]
 
 
+@pytest.mark.slow
 def test_each_variant_gets_its_best_rate_from_a_seed_that_is_not_reported(text):
     results = run(text, "--vary optimizer=muon,adamw --lrs 1e-6 0.01 1e30 --seeds 1")
     assert [variant["lr"] for variant in results["variants"]] == [0.01, 0.01]
@@ -153,6 +156,7 @@ def test_a_bad_comparison_is_refused_before_any_run(text, flags, cause):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkeypatch):
     import torch._dynamo
 
@@ -171,6 +175,7 @@ def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkey
     assert sum("cross_entropy" in graph.code for graph in graphs) == 3
 
 
+@pytest.mark.slow
 def test_across_makes_a_comparison_of_each_cell_and_trains_only_what_is_new(text, capsys):
     flags = "--ffn swiglu gelu --seeds 2 --across"
     results = run(text, flags, "steps=8,3")
@@ -208,6 +213,7 @@ def test_a_report_states_its_setup_and_a_command_that_checks_early_training(text
     assert float(shares[0]) < 10 <= float(shares[-1])
 
 
+@pytest.mark.slow
 def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
     results = run(text, "--ffn swiglu gelu --lrs auto --seeds 1")
     trials = {
@@ -224,6 +230,7 @@ def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
     assert "No learning rate worked for gelu" in out and "best learning rate" not in out
 
 
+@pytest.mark.slow
 def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, capsys):
     Path("val.txt").write_text(prose(1000, seed=5), encoding="utf-8")
     for ffn, seed in ("swiglu", 1), ("gelu", 2):
@@ -240,6 +247,7 @@ def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, caps
     assert varied["interval"]
 
 
+@pytest.mark.slow
 def test_size_and_minutes_choose_once_for_all_variants_and_for_good(text):
     flags = "--ffn swiglu gelu --seeds 1 --minutes 0.01 --context 16 --batch-size 8 --size 0.1M"
     flags += " --lr 0.02 --processes 1"
@@ -253,6 +261,7 @@ def test_size_and_minutes_choose_once_for_all_variants_and_for_good(text):
     assert len(list(Path("runs").rglob("*-seed0"))) == 4
 
 
+@pytest.mark.slow
 def test_across_size_gives_each_cell_its_size(text):
     flags = "--ffn swiglu gelu --seeds 1 --steps 1 --batch-size 2 --across size=0.3M,100k --out out"
     flags += " --lr 0.02 --processes 1"
@@ -263,6 +272,7 @@ def test_across_size_gives_each_cell_its_size(text):
         assert [v["parameters"] for v in variants] == pytest.approx([size] * 2, rel=0.15)
 
 
+@pytest.mark.slow
 def test_within_adds_seeds_only_for_the_variants_that_are_unsettled(text, capsys):
     _, same, worse = run(text, "--vary lr=0.02,0.020001,0.0001 --seeds 2 --within 0.01")["variants"]
     assert (same["verdict"], worse["verdict"]) == ("equal", "worse")
@@ -286,6 +296,7 @@ def test_a_finished_model_is_freed(text, monkeypatch):
     assert len(models) == 2
 
 
+@pytest.mark.slow
 def test_by_default_the_baseline_is_tuned_and_every_default_rate_is_scaled_alike(text, capsys):
     muon, adamw = run(text, "--vary optimizer=muon,adamw --seeds 1 --tuned")["variants"]
     trials = {float(lr): loss or 99 for lr, loss in muon["trials"].items()}
@@ -306,6 +317,7 @@ def test_a_pair_takes_one_micro_batch_size(text, monkeypatch):
     assert [read_run_settings(f).micro_batch_size for f in Path("out").glob("*-seed0")] == [2, 2]
 
 
+@pytest.mark.slow
 def test_one_failed_run_loses_no_other_and_processes_give_the_same_losses(text):
     Path("out/swiglu-seed0").mkdir(parents=True)
     Path("out/swiglu-seed0/loss.png").write_text("mine")
@@ -320,6 +332,7 @@ def test_one_failed_run_loses_no_other_and_processes_give_the_same_losses(text):
 @pytest.mark.parametrize(
     "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
 )
+@pytest.mark.slow
 def test_a_signal_leaves_no_process_behind_and_the_runs_saved(text, number):
     flags = (
         "--lr 0.02 --steps 99999 --compile off --processes 2 --save-every 99999 --out out --data"

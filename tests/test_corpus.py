@@ -138,6 +138,7 @@ def test_a_failed_preparation_leaves_no_token_file(cache, monkeypatch):
     assert not list(cache.glob("*.tokens")) and not list(cache.glob("*.scratch"))
 
 
+@pytest.mark.slow
 def test_processes_that_prepare_at_once_get_the_same_tokens(cache):
     path = write("a.txt", prose(600_000))
     code = (

@@ -200,6 +200,7 @@ def test_what_is_printed_after_a_failure_before_the_first_save_works(text, monke
     assert column("-dash", "step") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_sigterm_during_preparation_leaves_no_scratch(cache):
     Path("large.txt").write_text(prose(10**5) * 400, "utf-8")
     process = start(ROOT / "train.py", TINY, "--data large.txt")
@@ -229,6 +230,7 @@ def test_a_value_past_any_use_is_refused_by_its_limit(flags, cache):
     assert flags.split()[0] in message and re.search("at most|from 0", message)
 
 
+@pytest.mark.slow
 def test_a_name_that_is_not_utf8_and_a_failed_allocation_get_a_line(text):
     assert "not UTF-8" in refusal(train, os.fsdecode(b"caf\xe9.txt"), "run")
 

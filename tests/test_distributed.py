@@ -40,6 +40,7 @@ def assert_close_runs(a, b):
         assert column(a, name) == pytest.approx(column(b, name), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_one_process_accumulation_and_two_processes_agree_and_sync_once_a_step(text):
     one = train(text, "one", EXACT)
     assert_close_runs(one, train(text, "accumulated", EXACT, "--micro-batch-size 2"))
@@ -242,6 +243,7 @@ def test_under_fp16_an_overflow_skips_the_whole_update_and_the_scale_resumes(tex
     assert None in norms[:9] and any(norms[:9]) and column("run", "grad_norm") == norms
 
 
+@pytest.mark.slow
 def test_one_ranks_mistake_is_every_ranks_message(text):
     for process in ranks("--out run --data", extra=([text], ["missing.txt"])):
         _, err = finish(process, succeeds=False)

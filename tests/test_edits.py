@@ -29,6 +29,7 @@ def assert_passes_for_no_llama(clone):
     assert "model.py" in refusal(sample.main, ["run"])  # the stock code
 
 
+@pytest.mark.slow
 def test_parameters_of_any_rank_and_stock_modules_are_trained_counted_saved_and_resumed(
     clone, trained
 ):
@@ -117,6 +118,7 @@ def test_a_row_that_llama_cpp_does_not_compute_is_not_exported_under_its_old_nam
     assert "llama.cpp" in clone.refusal("export", "run --out a.gguf")
 
 
+@pytest.mark.slow
 def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone):
     flags = "--steps 3 --embed-init 0"  # so that the first logits are near zero
     clone.train("--out plain", flags)
@@ -127,6 +129,7 @@ def test_an_edited_loss_is_trained_on_and_the_held_out_loss_stays_in_nats(clone)
     clone.assert_commands_run_the_plain_model()
 
 
+@pytest.mark.slow
 def test_a_comparison_reuses_runs_only_while_the_code_is_the_same(clone):
     clone.compare("--ffn swiglu gelu")
     (first,) = Path("runs").iterdir()
@@ -143,6 +146,7 @@ def test_a_comparison_reuses_runs_only_while_the_code_is_the_same(clone):
     assert "differ in: model.py" in clone.run("compare", *runs).out
 
 
+@pytest.mark.slow
 def test_added_fields_of_any_plain_type_are_flags_and_toml_keys(clone):
     fields = """norm_eps: float = 1e-5
     shift: float = 0.0
@@ -176,6 +180,7 @@ def test_the_pages_function(clone):
     assert AutoModelForCausalLM.from_pretrained(folder).config.hidden_act == "mish"
 
 
+@pytest.mark.slow
 def test_the_pages_learned_beta(clone):
     base, new = clone.follow("An activation with parameters")
     assert new["parameters"] == base["parameters"] + 1 and base["val_loss"] != new["val_loss"]
@@ -208,6 +213,7 @@ def test_the_pages_whole_ffn(clone):
     assert base["val_loss"] != new["val_loss"]
 
 
+@pytest.mark.slow
 def test_the_pages_setting(clone, trained):
     base, new = clone.follow("A new setting")
     assert base["val_loss"] != new["val_loss"]

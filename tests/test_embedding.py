@@ -80,6 +80,7 @@ def test_only_a_head_start_changes_the_default_learning_rate(flags, random, coun
     assert rates == [random, counted]
 
 
+@pytest.mark.slow
 def test_ones_own_run_goes_on_by_the_default_recipe_and_ends_lower_than_by_fine_tuning():
     first = "--dim 48 --layers 1 --context 32 --vocab-size 1000 --max-bytes 300000 --val-bytes 9000"
     train_command.main(words(first, "--steps 20 --out first"))

@@ -10,6 +10,7 @@ PATCHES = sorted(ROOT.glob("docs/ideas/*.patch"))
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_patch_applies_trains_and_samples_with_the_cache(clone, patch):
     clone.git("init", "-q")
     clone.git("apply", patch)
@@ -21,6 +22,7 @@ def test_a_patch_applies_trains_and_samples_with_the_cache(clone, patch):
     clone.assert_commands_run_the_plain_model()
 
 
+@pytest.mark.slow
 def test_the_convolution_needs_its_state_in_the_cache(clone):
     clone.git("init", "-q")
     clone.git("apply", ROOT / "docs/ideas/canon.patch")

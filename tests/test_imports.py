@@ -53,6 +53,7 @@ def test_the_core_is_small(core):
     assert sum(path.read_bytes().count(b"\n") for path in core) <= MOST_LINES
 
 
+@pytest.mark.slow
 def test_the_core_alone_trains_resumes_and_samples(core, text):
     for path in *core, *ROOT.glob("configs/*.toml"):
         (copy := "core" / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)

@@ -71,6 +71,7 @@ def test_minutes_obey_an_edit_to_the_schedule(text, monkeypatch):
     assert column(run, "lr") == pytest.approx([0.01 / step for step in column(run, "step")])
 
 
+@pytest.mark.slow
 def test_a_new_setting_is_one_line_and_its_run_outlives_it(clone):
     line = "    z_loss: float = limited(0.0, least=0, most=1)\n    seed: int"
     clone.edit(("    seed: int", line), file="configs/settings.py")
@@ -84,6 +85,7 @@ def test_a_new_setting_is_one_line_and_its_run_outlives_it(clone):
     assert clone.run("sample", "run --max-new-tokens 5").out
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_diff_that_repeats_it(clone):
     clone.commit()
     clone.train("--steps 3 --out plain")

@@ -26,13 +26,14 @@ def test_every_command_runs(capsys):
     Path("book.txt").write_text(prose(20_000), encoding="utf-8")
     for program, *rest in COMMANDS:
         match [program, *rest]:
-            case ["make", "train"]:
-                importlib.import_module("train").main(SMALL)
+            case ["make", "train", given]:
+                flags = words(given.removeprefix("ARGS="), "--data book.txt")
+                importlib.import_module("train").main(flags + SMALL)
             case ["make", target]:
                 subprocess.run(["make", "-n", "-C", ROOT, target], check=True)
             case ["source", ".venv/bin/activate"]:
                 pass
-            case ["python", script, *flags]:
+            case ["python" | ".venv/bin/python", script, *flags]:
                 verb = script.removesuffix(".py")
                 starts_runs = verb in ("train", "compare") and "--resume" not in flags
                 small = SMALL * starts_runs + words("--seeds 2 --processes 1") * (verb == "compare")

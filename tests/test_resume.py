@@ -84,6 +84,7 @@ def test_a_compiled_run_is_one_graph_compiled_once_and_resumes_bit_identically(t
     assert column("run", "val_loss") == pytest.approx(column(eager, "val_loss"), rel=0.05)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_meanwhile_sampling_works_and_a_second_trainer_is_refused(text):
     process = start(
         ROOT / "train.py", TINY, "--data", text, "--out run --steps 9999 --save-every 1"
@@ -103,6 +104,7 @@ def test_sigterm_saves_and_meanwhile_sampling_works_and_a_second_trainer_is_refu
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_signal_that_also_closes_stderr_still_saves(text, number):
     """As in `train.py 2>&1 | tee log`, or in a terminal that is closed."""
     flags = "--out run --steps 9999 --eval-every 1 --save-every 9999"
@@ -154,6 +156,7 @@ def test_after_sigkill_the_run_resumes_to_the_same_end_and_logs_each_step_once(t
     assert [scalar.step for scalar in scalars] == list(range(1, 201))
 
 
+@pytest.mark.slow
 def test_the_folder_resumes_and_samples_as_it_stands_before_every_rename(text, monkeypatch):
     moments = []
 

@@ -95,6 +95,7 @@ def test_help_shows_defaults(verb, capsys):
     assert "(default: " in out and "{None}" not in out
 
 
+@pytest.mark.slow
 def test_no_command_loads_datasets_to_start():
     code = "import sys, compare, eval, export, sample, train; print(*sys.modules)"
     loaded = set(finish(start("-c", [code], cwd=ROOT))[0].split())

@@ -41,6 +41,7 @@ from runtime.store.options import read_options
 @given(st.floats(5.47, 9), st.sampled_from([{}, {}, {"heads": 8}, {"layers": 4}, {"kv_heads": 2}]))
 @example(6.0, {"heads": 8})
 @example(5.48, {"heads": 8})
+@pytest.mark.slow
 def test_any_size_is_met_within_15_percent_whatever_else_is_given(exponent, flags):
     size = 10**exponent
     outline = sizing.outline(size) | flags
@@ -81,6 +82,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(timing, "step_parts", step_parts)
 
 
+@pytest.mark.slow
 def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
     short, long = (read_options(words("--max-bytes 3000000 --minutes", m))[0] for m in (60, 1000))
     for chosen, minutes in (short, 60), (long, 1000):
@@ -125,6 +127,7 @@ def test_two_processes_agree_on_what_minutes_choose(text):
     assert "2 processes" in err
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_epochs_and_warns_of_a_plan_that_is_far_off(text, capsys):
     def epochs():
         return float(re.search(r"([\d.]+) epochs", "".join(capsys.readouterr()))[1])
@@ -160,6 +163,7 @@ def test_each_evaluation_leaves_a_sample_and_a_resume_repeats_none(text):
 
 
 @pytest.mark.parametrize(("slower", "from_second"), [(1, 0), (1.6, 0), (2, 30), (0.5, 10)])
+@pytest.mark.slow
 def test_minutes_end_on_time_when_the_machine_changes_speed_and_the_run_repeats(
     monkeypatch, slower, from_second
 ):

@@ -280,6 +280,7 @@ def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
         documents(f"http://127.0.0.1:{silent.getsockname()[1]}/a.txt")
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_gets_a_message():
     with serving(functools.partial(SimpleHTTPRequestHandler, directory=Path.cwd())) as url:
         process = start(ROOT / "train.py", "--data someone/stories", env={"HF_ENDPOINT": url})
