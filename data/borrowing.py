@@ -53,6 +53,8 @@ def borrow(path: Path) -> Tokenizer:
     except Exception as error:  # tokenizers raises no narrower kind.
         raise UserError(f"{path} is no tokenizer that can be used: {error}") from error
 
+    inner.no_padding()
+    inner.no_truncation()
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     with parsing(path):
         for name, value in stored.items():
@@ -71,7 +73,7 @@ def borrow(path: Path) -> Tokenizer:
     config["bos_token"] = config.get("bos_token") or config["eos_token"]
     inner.add_special_tokens([config["bos_token"], config["eos_token"]])
     config |= {"chat_template": stored["chat_template"]} if "chat_template" in stored else {}
-    whole = json.loads(inner.to_str()) | dict.fromkeys(["post_processor", "truncation", "padding"])
+    whole = json.loads(inner.to_str()) | {"post_processor": None}
     files = {"tokenizer.json": json.dumps(whole).encode(), CONFIG: json.dumps(config).encode()}
     if beside and beside[TEMPLATE].exists():
         files[TEMPLATE] = beside[TEMPLATE].read_bytes()

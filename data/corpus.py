@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -103,13 +103,7 @@ def prepare_again(
         if all(map(is_intact, paths)):
             train, val = map(partial(_open, tokenizer, chats), paths, texts)
             return Corpus(tokenizer, train, val, chats, code, digest, rules=rules)
-    try:
-        corpus = prepare(settings, tokenizer, rules)
-    except text.Unclear as error:  # Earlier rules guessed the column. The digest tells which.
-        for choice in () if settings.text_field else error.choices:
-            with suppress(UserError):
-                return prepare_again(replace(settings, text_field=choice), tokenizer, record, True)
-        raise
+    corpus = prepare(settings, tokenizer, rules)
     if corpus.chats and rules == 2 and (not tokenizer or tokenizer.template):
         note("this run began under an earlier reading of conversations, so its scores may shift")
         return corpus

@@ -40,14 +40,6 @@ class Missing(UserError):
     """A source is not on this machine."""
 
 
-class Unclear(UserError):
-    """A table's text may be in any of the columns in `choices`."""
-
-    def __init__(self, message: str, choices: list[str]):
-        super().__init__(message)
-        self.choices = choices
-
-
 @contextmanager
 def blaming(name: object) -> Iterator[None]:
     """Put a source's name before whatever goes wrong. Each decompressor has errors of its own."""
@@ -122,8 +114,9 @@ class Reader:
             before = block[: at - start].decode(self.encoding, "ignore")[-30:]
             wide = re.sub("[\0-\x7f]", "", block.decode(self.encoding, "replace"))
             other = "utf-16" if block.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "cp1252"
+            other = "utf-32" if block.startswith(codecs.BOM_UTF32) else other
             advice = f"if all of the file is in another encoding, name it, as in --encoding {other}"
-            if 2 * wide.count("\ufffd") < len(wide) and other != "utf-16":
+            if 2 * wide.count("\ufffd") < len(wide) and other == "cp1252":
                 advice = "the text around it is, so mend or delete that character"
             problem = f"byte {at:,}, after {before!r}, is not {self.encoding}"
             raise UserError(f"{problem}; {advice}") from error
@@ -136,9 +129,7 @@ class Reader:
 
     def documents(self, blocks: Iterable[str]) -> Iterator[Chunk]:
         """One text, cut at MARKER and --split-on. The line ends around a cut are dropped."""
-        marker = re.escape(self.split_on)
-        cuts = [re.escape(MARKER)] * (self.rules == RULES)
-        cuts += [f"(?={marker})" if self.keep_marker else marker] * bool(marker)
+        marker, cut = self.split_on, "\ud800"  # No text holds that.
         rest, starts, ends, kept = "", True, "\n" * bool(marker), 2**16 + len(marker)
 
         def chunk(text: str, is_last: bool) -> Iterator[Chunk]:
@@ -154,7 +145,9 @@ class Reader:
                 yield True, b""  # It is counted as an empty document.
 
         for block in blocks:
-            *ended, rest = re.split("|".join(cuts), rest + block) if cuts else [rest + block]
+            rest = (rest + block).replace(MARKER, cut) if self.rules == RULES else rest + block
+            rest = rest.replace(marker, cut + marker * self.keep_marker) if marker else rest
+            *ended, rest = rest.split(cut)
             for text in ended:
                 ends = "\n"
                 yield from chunk(text, True)

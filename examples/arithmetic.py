@@ -10,7 +10,7 @@ from pathlib import Path
 
 import nanoglu
 
-digits, steps, seeds = [*map(int, sys.argv[1:]), *(3, 600, 12)[len(sys.argv[1:]) :]]
+digits, steps, seeds = [*map(int, sys.argv[1:]), *(3, 500, 12)[len(sys.argv[1:]) :]]
 
 # No sum comes twice, so a held-out one has never been trained on.
 pairs = random.Random(0).sample(range(100**digits), min(100**digits, 60_000))
@@ -20,9 +20,10 @@ data = Path(f"runs/sums-{digits}.jsonl")
 data.parent.mkdir(exist_ok=True)
 data.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-recipe = {"data": data, "tokenizer": "chars", "val_bytes": 50_000, "steps": steps, "context": 32}
+recipe = {"data": data, "tokenizer": "chars", "val_bytes": 50_000, "steps": steps, "lr": 0.04}
+recipe |= {"dim": 48, "context": 32, "embed_init": 0.0}
 results = nanoglu.compare(
-    ffn=["swiglu", "gelu"], metric="val_exact", seeds=seeds, processes=2, lrs=["auto"], **recipe
+    ffn=["swiglu", "gelu"], metric="val_exact", seeds=seeds, processes=2, **recipe
 )
 assert results
 for variant in results["variants"]:

@@ -41,6 +41,7 @@ def ids():
     tokenizer.train_from_iterator(
         [prose(9000)], 330, special_tokens=["<|endoftext|>"], show_progress=False
     )
+    tokenizer.enable_padding(pad_id=5, length=9)
     tokenizer.save("bytes.json")
     return np.array(tokenizer.encode(prose(12_000, 1)).ids)
 
@@ -79,6 +80,7 @@ def test_a_checkpoint_carries_its_tokenizer_and_opens_in_transformers(text, ids,
         '{"auto_map": {"AutoTokenizer": ["a.B", null]}}'
     )
     expected = borrow(Path(name)).encode(OTHER)
+    assert borrow(Path(name)).eos == (2 if name == "spm.model" else 0)
     moved = train(text, "run", "--steps 2 --tokenizer", name).joinpath("best").rename("moved")
     shutil.rmtree(name) if name == "folder" else Path(name).unlink()
     assert nanoglu.load(moved).generate("A heron", 3).startswith("A heron")

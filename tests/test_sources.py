@@ -288,7 +288,7 @@ def test_an_unreachable_hub_gets_a_message():
     assert "error: someone/stories: cannot read it as a dataset" in err and "Traceback" not in err
 
 
-@pytest.mark.parametrize("header", ["", "Customer Feedback,More\n"])
+@pytest.mark.parametrize("header", ["", "What did you think?,#\n"])
 def test_a_column_is_chosen_by_number_and_no_row_is_lost(header):
     save("a.csv", header + "It rained all day.,1\nWe stayed in; so did they.,2\n")
     assert documents("a.csv", field="1") == ["It rained all day.", "We stayed in; so did they."]
@@ -398,3 +398,24 @@ def test_endoftext_ends_a_document_except_in_earlier_runs():
 def test_a_page_of_explain_is_no_text():
     save("d/page.html", PAGE + "<p>Words")
     assert documents(Path(save("d/a.txt", "Text")).parent) == ["Text"]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("header", [("id", "text"), ("id", "body"), ("body",)])
+def test_separators_inside_cells_of_many_lines_mislead_nothing(header, separator):
+    rows = [f"f({n}, 1);\n" + "\tgo(a, b);\n" * 12 + "end of it." for n in range(9)]
+    name = "a.tsv" if separator == "\t" else "a.csv"
+    assert documents(save(name, as_csv(header, separator, rows))) == rows
+
+
+def test_a_first_row_that_may_be_data_is_never_dropped_unasked():
+    save("a.csv", "Thanks a lot\nIt rained all day.\nWe stayed in.\n")
+    assert documents("a.csv", field="1")[0] == "Thanks a lot"
+    with pytest.raises(UserError, match="whether its first line is a header"):
+        documents("a.csv")
+
+
+def test_an_earlier_runs_tables_are_read_as_its_release_guessed():
+    save("d/a.csv", "review\nGood\nBad\n")
+    save("d/b.jsonl", '{"id": "doc-dog", "body": "A dog."}\n{"id": "doc-cat", "body": "A cat."}')
+    assert documents("d", rules=2) == ["Good", "Bad", "A dog.", "A cat."]

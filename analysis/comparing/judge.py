@@ -99,6 +99,9 @@ class Judgement:
         too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
         lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
         unlogged = f"{listed(lacking)} logs no {self.metric}" * bool(lacking)
+        tokenizers = {v.first.record["tokenizer"] for v in (baseline, variant)}
+        if self.metric in ("val_loss", "train_loss") and len(tokenizers) > 1:
+            return Gap(differences, "the tokenizers differ, so only val_bpb compares")
         return Gap(differences, _obstacle(baseline, variant) or unlogged or too_few)
 
     def _trends(self) -> Iterator[Trend]:
@@ -181,7 +184,9 @@ def _obstacle(baseline: Variant, variant: Variant) -> str:
     ours, theirs = variant.texts("training"), baseline.texts("training")
     if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not differing & TRAINING_TEXT):
         return "the training texts differ"
-    if {2, 3} <= {r.record.get("reader") for v in (variant, baseline) for r in v.runs.values()}:
+    records = [run.record for v in (variant, baseline) for run in v.runs.values()]
+    readers = {3 if record.get("conversations") else record.get("reader") for record in records}
+    if {2, 3} <= readers:
         return "an earlier release scored the conversations of some runs otherwise"
     for name in TRAINING_CODE, INIT_WEIGHTS:
         for runs in variant.runs.values(), baseline.runs.values():

@@ -8,7 +8,6 @@ from typing import Any
 
 from data.chat.conversations import Conversation, Number, conversation, is_turns, shape_of
 from data.messages import UserError
-from data.text import Unclear
 
 Row = dict[str, Any]
 IDS = "holds numbers, not text; to train on token ids, save them as one .npy and give --tokenizer"
@@ -116,12 +115,13 @@ def choose_column(rows: list[Row], field: str | None) -> str:
     )
     problem = f"no column is called {field!r}" if field else "cannot tell which column is text"
     example = f", as in --text-field {choices[-1]}" * (columns[0] == "1")
-    raise Unclear(f"{problem}; name one of {', '.join(shown)} with --text-field{example}", [*found])
+    raise UserError(f"{problem}; name one of {', '.join(shown)} with --text-field{example}")
 
 
 def check_not_ids(rows: list[Row], column: str) -> None:
     """A CSV holds token ids as text, such as "[5, 9]", or "5 9" in a column called input_ids."""
-    pattern = r"[\[\]\d,.\s]+" if re.search("(ids|tokens)$", column) else r"\[[\d,\s]+\]"
+    spaced = r"|\d+(,? \d+){3,}" * (column != "text")
+    pattern = r"[\[\]\d,.\s]+" if re.search("(ids|tokens)$", column) else r"\[[\d,\s]+\]" + spaced
     cells = [cell for row in rows for cell in _at(row, column) if cell]
     if cells and all(isinstance(cell, str) and re.fullmatch(pattern, cell) for cell in cells):
         raise UserError(f"column {column!r} {IDS}")

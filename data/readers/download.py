@@ -36,9 +36,12 @@ def download(url: str) -> Path:
 def _update(url: str, path: Path) -> None:
     import requests
 
+    is_public = hide_secrets(url) == url  # urllib3 logs the URL after a failed connection.
     retry = requests.adapters.Retry(
         RETRIES,
-        connect=1,
+        connect=int(is_public),
+        read=RETRIES * is_public,
+        other=0,
         backoff_factor=BACKOFF,
         status_forcelist=(202, 408, 429, *range(500, 600)),
         raise_on_status=False,

@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 from data.chat.conversations import Conversation, count_roles, describe_unused, with_messages
 from data.files import PAGE, absolute, is_hub_name, is_url
 from data.messages import UserError, count, few, hide_secrets
-from data.readers import columns, finding, kinds, tables
+from data.readers import columns, earlier, finding, kinds, tables
 from data.readers.download import download
 from data.readers.kinds import ARCHIVES, ARROW, TABLES, kind_of
 from data.text import CHUNK, PLAIN, RULES, Chunk, Reader, Source, blaming
@@ -39,6 +39,7 @@ class AnyReader(Reader):
     left_out: dict[str, list[str]] = field(default_factory=partial(defaultdict, list))  # by reason
     unused: Counter[str] = field(default_factory=Counter)  # what rows held beside their text
     roles: Counter[str] = field(default_factory=Counter)
+    unclear: list[str] = field(default_factory=list)  # tables that were read as plain text
     surrogates: int = 0
 
     def find(self, names: Iterable[str]) -> list[Source]:
@@ -154,6 +155,8 @@ class AnyReader(Reader):
         if kind in TABLES and is_loose and self.rules > 1:
             with self.decoded(kinds.unpacked(name, raw)) as file:
                 kind = kind if self._is_table(self._rows(file, kind)) else ""
+            if not kind and not finding.PROJECT_FILE.fullmatch(name):
+                self.unclear.append(name)
         with self.decoded(kinds.unpacked(name, raw)) as file:
             if kind in TABLES:
                 yield from self._read_rows(name, self._rows(file, kind))
@@ -166,15 +169,20 @@ class AnyReader(Reader):
     def _rows(self, file: TextIO, kind: str) -> tables.Rows:
         if kind in (".csv", ".tsv"):
             return tables.csv_rows(
-                file, "," if kind == ".csv" else "\t", self.text_field, self.rules == 1
+                file, "," if kind == ".csv" else "\t", self.text_field, self.rules
             )
         return tables.json_rows(file, flatten=self.rules == 1)
+
+    def _column(self, head: list[columns.Row]) -> str:
+        if self.rules < RULES:
+            return earlier.choose_column(head, self.text_field, self.rules)
+        return columns.choose_column(head, self.text_field)
 
     def _is_table(self, rows: tables.Rows) -> bool:
         """Among source code or notes, a file is one only if its rows clearly are documents."""
         with suppress(UserError, RecursionError):
             if any(head := list(islice(rows, 100))):
-                column = columns.choose_column(head, self.text_field)
+                column = self._column(head)
                 return bool(self.text_field or head[1:] or column in ("", "text"))
         return False
 
@@ -183,9 +191,9 @@ class AnyReader(Reader):
         with closing(rows):
             each = map(with_messages, rows) if self.rules > 1 else rows
             head = list(islice(each, 2))
-            if not any("text" in row for row in head):
+            if not any(columns.same_name(key, self.text_field or "text") for key in chain(*head)):
                 head += islice(each, HEAD - 2)
-            column = columns.choose_column(head, self.text_field) if any(head) else "text"
+            column = self._column(head) if any(head) else "text"
             if is_current:
                 columns.check_not_ids(head, column)
             self.shapes[f"column {column!r}" if column else "the conversations"].append(name)
@@ -216,9 +224,9 @@ class AnyReader(Reader):
             )
 
     def _check_elsewhere(self, elsewhere: Counter[str], beside: set[str], rows: int) -> None:
-        """Rows without the text may have it under a key that no row with the text has."""
-        for key in elsewhere.keys() - beside if self.rules == RULES and not self.text_field else ():
-            if elsewhere[key] > max(2, rows / 10):
+        """Rows without the text may have it under another key."""
+        for key in elsewhere if self.rules == RULES and not self.text_field else ():
+            if elsewhere[key] > max(2, rows / (2 if key in beside else 10)):
                 raise UserError(
                     f"{elsewhere[key]:,} of {rows:,} rows have their text under {key!r}; give "
                     "all rows the same key, or choose one with --text-field"
@@ -246,6 +254,9 @@ class AnyReader(Reader):
         notes += describe_unused(self.unused)
         if self.surrogates:
             notes.append(f"replaced {count(self.surrogates, 'lone surrogate')} by U+FFFD")
+        if self.unclear:
+            notes.append(f"read {few(self.unclear)} as plain text; for rows, give --text-field")
+            self.unclear = []
         if self.text_field and PLAIN in self.shapes:
             notes.append(f"--text-field does not apply to {PLAIN} of {few(self.shapes[PLAIN])}")
         self.left_out, self.unused, self.surrogates = defaultdict(list), Counter(), 0

@@ -10,31 +10,34 @@ import os
 import re
 from collections import Counter
 from collections.abc import Generator
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
 from data.chat.conversations import Number, shape_of
 from data.messages import UserError, listed
-from data.readers.columns import Row, same_name
+from data.readers import earlier
+from data.readers.columns import Row, is_words, same_name
 from data.readers.download import Unreachable
-from data.text import Unclear
+from data.text import RULES
 
 Rows = Generator[Row, None, None]
 MAX_ROW = 64 * 2**20  # characters
 
 
 def _separator(head: list[str], usual: str, field: str) -> str:
-    """The one that cuts the most lines into the same number of cells."""
+    """The one that cuts the header, and the largest share of the rows, into as many cells."""
 
-    def lines_alike(separator: str) -> int:
-        widths = Counter(len(row) for row in csv.reader(head, delimiter=separator) if any(row))
-        return max(
-            (n for width, n in widths.items() if width > 1 and 2 * n >= widths.total()), default=0
-        )
+    def share_alike(separator: str) -> float:
+        rows = [row for row in csv.reader(head, delimiter=separator) if any(row)]
+        width, number = (Counter(map(len, rows)).most_common(1) or [(0, 0)])[0]
+        headers = rows[:1] + [row for row in rows[:9] if all(map(_is_name, map(str.strip, row)))]
+        fits = width > 1 and 2 * number >= len(rows) and width in map(len, headers)
+        return number / len(rows) if fits else 0
 
     if same_name(next(filter(str.strip, head), "").strip('"\n'), field):
         return "\x1f"  # It has one column, so nothing separates.
-    return max([usual, *",;\t|"], key=lines_alike)
+    return max([usual, *",;\t|"], key=share_alike)
 
 
 def _is_name(cell: str) -> bool:
@@ -44,7 +47,7 @@ def _is_name(cell: str) -> bool:
     )
 
 
-def _find_header(rows: list[list[str]], field: str | None, headed: bool) -> tuple[int, list[str]]:
+def _find_header(rows: list[list[str]], field: str | None) -> tuple[int, list[str]]:
     """How many of the first rows are no data, and the columns' names, or else their numbers."""
     rows = [[cell.strip() for cell in row] for row in rows]
     filled = [sum(map(bool, row)) for row in rows]
@@ -59,27 +62,26 @@ def _find_header(rows: list[list[str]], field: str | None, headed: bool) -> tupl
             if all(map(_is_name, row)):
                 raise UserError(f"row {number + 1} looks like the header; remove the title above")
     is_counted = filled[first] > 1 and "".join(names) == "".join(map(str, range(filled[first])))
-    if headed or is_counted or shape_of(dict.fromkeys(names, "")):  # pandas counts them: ",0,1"
-        return first + 1, names
-    # Otherwise a header is a row of names that never come again, above more than names.
-    repeats = any(
-        name and [name] == row[n : n + 1] for n, name in enumerate(names) for row in below
+    under = [
+        (name, [c for row in below for c in row[n : n + 1] if c]) for n, name in enumerate(names)
+    ]
+    heads_numbers = any(
+        is_words(n) and cells and not any(map(is_words, cells)) for n, cells in under
     )
-    if repeats or not all(map(_is_name, names)):
+    if heads_numbers or is_counted or shape_of(dict.fromkeys(names, "")):  # pandas counts: ",0,1"
+        return first + 1, numbers if field in numbers and not is_counted else names
+    if field in numbers or not all(_is_name(name) and name not in cells for name, cells in under):
         return 0, numbers
-    if not all(_is_name(cell) for row in below for cell in row):
-        return first + 1, numbers if field in numbers else names
-    if field:
-        return (0, numbers) if field in numbers else (first + 1, names)
-    raise Unclear(
-        f"cannot tell whether its first line is a header; if so, name one of "
+    if field or (" " not in "".join(names) and not all(map(_is_name, chain(*below)))):
+        return first + 1, names
+    raise UserError(
+        "cannot tell whether its first line is a header; if so, name one of "
         f"{listed(map(repr, names))} with --text-field, and if not, give a number, as in "
-        f"--text-field {len(names)}",
-        names + numbers,
+        f"--text-field {len(names)}"
     )
 
 
-def csv_rows(file: TextIO, usual_separator: str, field: str | None, headed: bool = False) -> Rows:
+def csv_rows(file: TextIO, usual_separator: str, field: str | None, rules: int = RULES) -> Rows:
     def read_line() -> str:
         if len(line := file.readline(MAX_ROW + 1)) > MAX_ROW:
             raise UserError(f"a row has over {MAX_ROW:,} characters; save it as a text file")
@@ -89,13 +91,19 @@ def csv_rows(file: TextIO, usual_separator: str, field: str | None, headed: bool
     lines = iter(read_line, "")
     head = list(islice(lines, 50))
     try:
-        separator = _separator(head, usual_separator, field or "text")
+        if rules == RULES:
+            separator = _separator(head, usual_separator, field or "text")
+        else:
+            wanted = "text" if not field or field.isdecimal() and rules > 1 else field
+            title, separator = earlier.find_header(head, usual_separator + ",;\t|", wanted)
+            del head[:title]
         # Many TSV files quote nothing. It shows in a cell that goes on after a quote: "Hi" I said
         bare = usual_separator == "\t" and re.search(r'(^|\t)"[^"\t]*"[^"\t\n]', "\t".join(head))
         quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
         reader = csv.reader(chain(head, lines), delimiter=separator, quoting=quoting, strict=True)
         first = list(islice(reader, 20))
-        start, header = _find_header(first, field, headed) if first else (0, [])
+        find = _find_header if rules == RULES else partial(earlier.header_of, rules=rules)
+        start, header = find(first, field) if first else (0, [])
         for number, cells in enumerate(chain(first[start:], reader), start + 1):
             is_short = not start and len(cells) < len(header) and any(cells)
             if is_short or any(cells[len(header) :]):

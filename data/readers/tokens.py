@@ -16,7 +16,7 @@ from data.batches import Ids, Text, Tokens
 from data.cache import key, stamp
 from data.files import absolute, cache_folder, is_ids, is_url, parsing, write_whole
 from data.holdout import HELD_OUT
-from data.messages import UserError, count, few, progress
+from data.messages import UserError, count, few, hide_secrets, progress
 from data.readers.download import download
 from data.readers.finding import matches
 from data.text import CHUNK
@@ -138,7 +138,9 @@ class Shards(Tokens):
 
 def open_ids(settings: "Settings", tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The fields of a `Corpus`. Without --val-data, the last tenth is held out."""
-    if others := [name for name in settings.data + settings.val_data if not is_ids(name)]:
+    if others := [
+        hide_secrets(name) for name in settings.data + settings.val_data if not is_ids(name)
+    ]:
         raise UserError(
             f"--data and --val-data must be all token files or all text, unlike {few(others, 1)}"
         )
