@@ -29,4 +29,4 @@ assert results
 for variant in results["variants"]:
     print(variant["name"], "gets", *(f"{share:.1%}" for share in variant["val_exact"]))
 lm = nanoglu.load(results["folder"] / "swiglu-seed0")
-print("12+30=", lm.chat("12+30=", temperature=0), sep="")
+print("123+456=" + lm.chat("123+456=", temperature=0))

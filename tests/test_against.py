@@ -144,6 +144,7 @@ GEMMA = (
 DOWN = "        self.down_proj = Linear(config.width, down_proj=config.dim)\n"
 
 
+@pytest.mark.slow
 def test_the_same_norm_in_gemmas_words_trains_alike(clone):
     clone.train("--steps 10 --embed-init 4.5 --out plain")
     clone.edit(*GEMMA)

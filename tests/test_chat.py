@@ -107,7 +107,7 @@ def test_every_shape_gives_whole_conversations_and_a_loss_on_the_answers(shape):
     decode, read, scored = corpus.tokenizer.decode, "", []
     for tokens in corpus.train, corpus.val:
         read += decode(tokens.read(0, tokens.count))
-        for inputs, targets in tokens.in_order(48, 3, slice(None)):
+        for inputs, targets, _ in tokens.in_order(48, 3, slice(None)):
             assert all(decode(row).startswith("user:\nWhat") for row in inputs)
             scored += targets[targets >= 0].tolist()
     assert sorted(read.split("user:\n")[1:]) == sorted(f"{q}\nassistant:\n{a}\n" for q, a in PAIRS)
@@ -405,7 +405,7 @@ def test_each_answer_is_learnt_once_and_with_its_question_if_both_fit(lengths, c
     with TemporaryDirectory() as folder:
         Path(folder, "a").write_bytes(np.tile(ids, 2).astype("<u4").tobytes() + bytes(16))
         rows = [
-            b[:, 0] for b in Packed(Path(folder, "a"), Text()).in_order(context, 1, slice(None))
+            b[:2, 0] for b in Packed(Path(folder, "a"), Text()).in_order(context, 1, slice(None))
         ]
     learnt = sorted(int(t) for _, targets in rows for t in targets if t >= 0)
     assert learnt == sorted(2 * [n for n, flag in enumerate(flags) if not flag])

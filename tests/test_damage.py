@@ -21,6 +21,8 @@ import eval as eval_command
 import export
 import sample
 import train as train_command
+from analysis.comparing.results import group_runs
+from data.messages import UserError
 from runtime.store import checkpoint
 from runtime.store.checkpoint import read_metadata
 
@@ -49,12 +51,7 @@ def outcomes():
     """Of each command: what it gave or else its error, and what it said meanwhile."""
 
     def compared():
-        print(
-            [
-                variant.finals("val_loss")
-                for variant in compare.group_runs(["run", "other"]).variants
-            ]
-        )
+        print([variant.finals("val_loss") for variant in group_runs(["run", "other"]).variants])
 
     def exported():
         export.main(words("run --out model.gguf"))
@@ -76,7 +73,7 @@ def outcomes():
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
             try:
                 action()
-            except (SystemExit, compare.UserError, OSError) as error:
+            except (SystemExit, UserError, OSError) as error:
                 yield None, str(error)
             else:
                 yield out.getvalue(), err.getvalue()

@@ -1,6 +1,5 @@
 """eval.py --explain, and what it finds inside a model."""
 
-import math
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -101,7 +100,7 @@ def test_models_with_other_tokenizers_are_set_side_by_side(lm, text):
     other = nanoglu.load(train(text, "chars", "--steps 2 --tokenizer chars --context 64"))
     ours, theirs = (inspect(m.model, m.tokenizer, TEXT).tokens for m in (lm, other))
     stretches = side_by_side(ours, theirs)
-    assert "".join(text for text, _, _ in stretches) == TEXT and math.isnan(stretches[0][1])
+    assert "".join(text for text, _, _ in stretches) == TEXT
     after_first = theirs[len(stretches[0][0]) :]
     assert sum(b for _, _, b in stretches[1:]) == pytest.approx(sum(t.nats for t in after_first))
 

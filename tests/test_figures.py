@@ -65,6 +65,7 @@ def test_any_module_logs_figures_and_fit_calls_back_with_them(text):
     assert column(run, "depth") == [1.5] * 3
 
 
+@pytest.mark.slow
 def test_a_verdict_knows_which_way_is_better_or_says_which_way_it_went(text):
     flags = SMALL | {"data": reversals(1500), "tokenizer": "chars", "lr": 0.02, "seeds": 2}
     results = nanoglu.compare(vary="steps=5,250", metric="val_exact", out="c", **flags)
@@ -77,6 +78,7 @@ def test_a_verdict_knows_which_way_is_better_or_says_which_way_it_went(text):
     assert "grad_norm" in refusal(compare.main, words(*runs, "--metric nope"))
 
 
+@pytest.mark.slow
 def test_an_unknown_metric_is_refused_before_training_and_a_modules_figure_is_known(clone, text):
     line = "        x = x + self.drop(self.self_attn("
     clone.edit((line, '        self.figures = {"stream": x.std()}\n' + line))

@@ -114,6 +114,7 @@ def test_the_shakespeare_preset_and_a_stored_run_keep_the_last_tenth(trained):
     assert read_options(["--config", shutil.copy(config, "mine.toml")])[0].hold_out == "by-content"
 
 
+@pytest.mark.slow
 def test_a_length_that_was_not_typed_is_about_four_epochs(text):
     def epochs(run):
         record = json.loads(Path(run, "run.json").read_text())

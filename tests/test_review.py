@@ -123,7 +123,7 @@ def test_a_capped_text_is_told_to_raise_the_cap_and_a_lost_log_gives_no_advice(t
 def test_a_sample_that_is_a_whole_training_document_is_a_copy(capsys):
     Path("a.txt").write_text("\n".join(f"the {a} {b}" for a in "abcdef" for b in "uvwxyz"))
     train("a.txt", "run", r"--split-on \n --steps 80 --context 8")
-    assert "copies a whole document" in capsys.readouterr().err
+    assert "Of these 12, the training text has 12" in capsys.readouterr().err
 
 
 def test_a_rate_that_is_too_low_is_named_and_its_command_raises_it(text, capsys):

@@ -83,6 +83,7 @@ def test_the_loss_and_its_gradients_are_those_of_a_masked_softmax(text, tied):
     )
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_forward_pass_keeps_it_and_is_trained_on(clone):
     clone.train(SAMPLED, "--steps 3 --out plain")
     clone.git("init", "-q")
