@@ -115,7 +115,7 @@ def test_short_documents_get_a_dozen_samples(capsys):
 def example(name, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", words(name, *arguments))
-        return runpy.run_path(ROOT / "examples" / name)
+        return runpy.run_path(str(ROOT / "examples" / name))
 
 
 def test_the_example_loop_trains_as_train_py_does(text):
