@@ -53,7 +53,8 @@ def _update(url: str, path: Path) -> None:
         plain = {"Accept-Encoding": "identity"}
         reply = session.get(url, headers=plain, stream=True, timeout=TIMEOUT)
         if reply.status_code not in (200, 203):
-            raise UserError(f"{hide_secrets(url)}: HTTP Error {reply.status_code} {reply.reason}")
+            problem = f"{hide_secrets(url)}: HTTP Error {reply.status_code} {reply.reason}"
+            raise UserError(f"{problem}; if you have a copy of the file, name it with --data")
         tag, date, size = map(reply.headers.get, ["ETag", "Last-Modified", "Content-Length"])
         version, stored = f"{tag} {date} {size}", path.with_suffix(".version")
         if (tag or date) and path.exists() and stored.exists() and stored.read_text() == version:
