@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -148,6 +149,7 @@ def test_each_evaluation_leaves_a_sample_and_a_resume_repeats_none(text):
     whole, run = train(text, "whole", flags, "--steps 12"), train(text, "run", flags, "--steps 8")
     with (run / "samples.txt").open("a") as file:
         file.write("--- step 10 ---\nfrom a step that a kill undid\n\n")
+    time.sleep(1)  # Within a second, TensorBoard sorts a process's tenth file before its ninth.
     resume(run, "--steps 12")
     samples = (run / "samples.txt").read_text("utf-8")
     assert samples == (whole / "samples.txt").read_text("utf-8")
