@@ -77,12 +77,12 @@ def _settings(flags: Flags, opened: Checkpoint) -> Settings:
     if flags.context is not None:
         settings = replace(settings, context=flags.context)
     if flags.data:
+        # Unless the flags say how, text is cut into documents as the run's was.
+        cutting: Flags | Settings = flags if flags.split_on or is_ids(flags.data[0]) else settings
         reading = {
             "text_field": flags.text_field,
-            "split_on": flags.split_on or (None if is_ids(flags.data[0]) else settings.split_on),
-            "keep_marker": flags.keep_marker
-            if flags.split_on
-            else settings.keep_marker and not is_ids(flags.data[0]),
+            "split_on": cutting.split_on,
+            "keep_marker": cutting.keep_marker and bool(cutting.split_on),
             "encoding": flags.encoding,
             "max_bytes": flags.max_bytes,
         }

@@ -108,8 +108,8 @@ class CachedText:
             for source in sources:
                 stamps.append(hide_secrets(str(source)))
                 for path in reader.local_files(source):
-                    stamps.append([str(path), *stamp(path)])
-                    newest = max(newest, stamp(path)[-1])
+                    stamps.append([str(path), *(state := stamp(path))])
+                    newest = max(newest, state[-1])
             loose = [source in reader.loose for source in sources]
             self.key = key(stamps, len(self.train), loose, options)
             # A file written a moment ago may change again within a tick of its disk's clock.

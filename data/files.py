@@ -72,7 +72,7 @@ def absolute(name: str) -> str:
 @contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
-    partial = (scratch or path.parent) / f".{path.name}.{os.getpid()}.partial"
+    partial = (scratch or path.parent) / f".{path.name}.{os.urandom(4).hex()}.partial"
     try:
         yield partial
         with partial.open("rb+") as file:
