@@ -9,7 +9,7 @@ import os
 import re
 
 from analysis.comparing.comparison import run_comparison
-from data.messages import command
+from common.messages import command
 
 LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+|ACCELERATE_\w+")
 

@@ -13,15 +13,17 @@ import tyro
 from analysis import summary
 from analysis.inspection import MAX_TOKENS, inspect
 from analysis.page import make_page
-from analysis.scoring import score
 from analysis.yardsticks import yardsticks
-from configs.settings import Device, Precision, Settings, parse
+from common.files import BEST, CONFIG, LAST, PAGE, is_ids, write_whole
+from common.messages import UserError, command, note
+from configs.flags import parse
+from configs.settings import Device, Precision, Settings
 from data.batches import Tokens
-from data.corpus import Corpus, prepare, prepare_again
-from data.files import BEST, CONFIG, LAST, PAGE, is_ids, write_whole
-from data.messages import UserError, command, note
+from data.corpus import Corpus, prepare
+from runtime.evaluation import score
 from runtime.store.checkpoint import Checkpoint, locate
-from runtime.store.run import read_record, read_run_settings
+from runtime.store.folder import read_record, read_run_settings
+from runtime.store.start import prepare_again
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,9 @@ def evaluate(flags: Flags) -> dict[str, float]:
     machine.tune_process(device)
     model = opened.load(device, allow_edits=flags.allow_edits)
     scores = score(model, tokens, replace(settings, precision=precision))
-    return scores | ({} if flags.data else yardsticks(corpus))
+    if not flags.data:
+        scores |= yardsticks(corpus)
+    return scores
 
 
 def explain(flags: Flags, path: Path) -> None:
@@ -149,11 +153,11 @@ def main(argv: list[str]) -> None:
     if flags.text is not None or flags.beside:
         raise UserError("--text and --beside need --explain")
     result = evaluate(flags)
-    if flags.json:  # With what the run found at its end.
-        record = {} if flags.data else read_record(locate(flags.model).resolve().parent)
-        print(
-            json.dumps(result | {n: record[n] for n in ("longest_copy", "advice") if n in record})
-        )
+    if flags.json:
+        if not flags.data:  # It also gets what the run found at its end.
+            record = read_record(locate(flags.model).resolve().parent)
+            result |= {name: record[name] for name in ("longest_copy", "advice") if name in record}
+        print(json.dumps(result))
     else:
         for name, value in result.items():
             print(f"{name:11}{value:>12{',' if isinstance(value, int) else ',.4f'}}")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import tyro
 from torch import Tensor
 
-from configs.settings import parse
-from data.files import replacing
-from data.messages import UserError, command, note, printable
+from common.files import replacing
+from common.messages import UserError, command, note, printable
+from configs.flags import parse
 from data.tokenizer import RESERVED, SPACE, Tokenizer
 from model import FFNS, ModelConfig
 from runtime.store.checkpoint import EDITED, Checkpoint
@@ -112,7 +112,8 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
     if template:
         writer.add_chat_template(template)
     begins = (tokenizer.uses_bos or line_end is not None) and not template  # That writes its own.
-    writer.add_add_bos_token(begins := begins or tokenizer.encode("") == [tokenizer.bos])
+    begins = begins or tokenizer.encode("") == [tokenizer.bos]
+    writer.add_add_bos_token(begins)
     if not begins and not template:
         note("this model has no token to begin a text with, so llama.cpp needs a prompt for it")
 

@@ -12,8 +12,8 @@ W = the FFN's width and V = vocab_size.
 import copy
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,9 +52,12 @@ def ffn_width(
     """
     if multiple_of is None:
         # Round widths multiply faster. Rounding by at most dim / 32 keeps the FFNs within 1%.
-        multiple_of = 2 ** max(0, dim.bit_length() - 6)
-    width = int(multiplier * (8 * dim // 3 if gated else 4 * dim))
-    return -(-width // multiple_of) * multiple_of  # rounded up
+        multiple_of = 1
+        while 2 * multiple_of <= dim / 32:
+            multiple_of *= 2
+    width = 8 * dim // 3 if gated else 4 * dim
+    width = int(multiplier * width)
+    return multiple_of * math.ceil(width / multiple_of)
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class ModelConfig:
 
     @property
     def gated(self) -> bool:
-        return getattr(FFNS[self.ffn], "gated", True)
+        return getattr(FFNS[self.ffn], "gated", True)  # A row that is a class may not say.
 
     @property
     def width(self) -> int:
@@ -91,12 +94,15 @@ class ModelConfig:
 
     @property
     def flops_per_token(self) -> int:
-        """A weight costs 2 forward and 4 backward. The second term is attention's own."""
-        only_looked_up = 0 if self.tie_embeddings else self.vocab_size * self.dim
-        return 6 * (self.parameters - only_looked_up) + 12 * self.layers * self.dim * self.context
+        """The arithmetic of training on a token: 2 operations forward and 4 backward a weight."""
+        weights = self.parameters
+        if not self.tie_embeddings:  # The embedding is then only looked up, which is free.
+            weights -= self.vocab_size * self.dim
+        # In each layer, a token also meets every position's key and value, of D numbers each.
+        return 6 * (weights + 2 * self.layers * self.context * self.dim)
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
     """nn.Linear without a bias, whose outputs have names.
 
     Linear(D, a=3, b=5) computes two projections in one matmul, which is faster than two. The names
@@ -104,21 +110,16 @@ class Linear(nn.Module):
     """
 
     def __init__(self, inputs: int, **outputs: int):
-        super().__init__()
+        super().__init__(inputs, sum(outputs.values()), bias=False)
         self.parts = outputs
-        # It starts as nn.Linear does. Inside a Llama, `Llama.initialize` then sets it by its name.
-        bound = inputs**-0.5
-        self.weight = nn.Parameter(
-            torch.empty(sum(outputs.values()), inputs).uniform_(-bound, bound)
-        )
-        self.first_sum = self.weight.detach().sum()  # It tells whether other code sets it.
+        # If your own code sets the weight, its sum changes, and `Llama.initialize` leaves it alone.
+        self.checksum = self.weight.detach().sum()
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x @ weight.T: every output, or only those whose numbers are in `rows`."""
-        weight = self.weight if rows is None else F.embedding(rows, self.weight)
-        if x.shape[:-1] == (1, 1) and torch.is_inference_mode_enabled():
-            return _times_one_vector(weight, x)
-        return F.linear(x, weight)
+        if rows is None:
+            return F.linear(x, self.weight)
+        return F.linear(x, F.embedding(rows, self.weight))  # F.embedding is weight[rows].
 
     def extra_repr(self) -> str:
         outputs = ", ".join(f"{name}={size}" for name, size in self.parts.items())
@@ -132,40 +133,38 @@ class RMSNorm(nn.Module):
     LayerNorm also subtracts the mean and adds a bias, which models turn out not to need.
     """
 
-    eps: Tensor
-
     def __init__(self, config: ModelConfig):
         super().__init__()
-        self.register_buffer("eps", torch.tensor(config.norm_eps), persistent=False)
+        self.eps = config.norm_eps  # It keeps a vector of zeros from dividing by zero.
         self.weight = nn.Parameter(torch.ones(config.dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # sqrt(sum(x²))
-        mean_square = self.eps.addcmul(length, length, value=1 / x.shape[-1])  # eps + mean(x²)
-        return x * mean_square.rsqrt() * self.weight
+        mean_square = x.square().mean(-1, keepdim=True)
+        return x * torch.rsqrt(mean_square + self.eps) * self.weight  # rsqrt is 1 / sqrt.
 
     def extra_repr(self) -> str:
         return str(len(self.weight))
 
 
 def rope_table(config: ModelConfig) -> Tensor:
-    """Rotary position embedding (RoPE): the cosines and signed sines, (2, context, 1, H).
+    """Rotary position embedding (RoPE): the cosines and the sines, (2, context, 1, H/2).
 
     Nothing is added to a token to mark its place. Its query and key are rotated instead, by
     angles that grow with the position, so that their dot product sees only how far apart they are.
     """
     # A head is H/2 pairs of numbers. The first pair turns one radian a position, which tells
     # neighbours apart; the last turns about 1 / rope_theta, which tells near from far.
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
-    angles = torch.arange(config.context)[:, None, None] * config.rope_theta**-exponents
-    cos, sin = angles.cos(), angles.sin()  # (context, 1, H/2); the 1 spreads over the heads
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).float()
+    pairs = torch.arange(config.head_dim // 2, dtype=torch.float64)
+    frequencies = config.rope_theta ** (-2 * pairs / config.head_dim)
+    positions = torch.arange(config.context).view(-1, 1, 1)
+    angles = positions * frequencies  # (context, 1, H/2); the 1 spreads over the heads
+    return torch.stack([angles.cos(), angles.sin()]).float()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (a, b) = (x[i], x[i + H/2]) into (a cos - b sin, b cos + a sin)."""
+    """Turn each pair (a, b) = (x[i], x[i + H/2]) by its angle, as a point in a plane."""
     a, b = x.chunk(2, -1)
-    return torch.addcmul(x * cos, torch.cat([b, a], -1), sin)  # x * cos + (b, a) * sin
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 class KVCache:
@@ -175,27 +174,22 @@ class KVCache:
     """
 
     def __init__(self, config: ModelConfig, batch: int, capacity: int, device: torch.device):
-        shape = (2, batch, config.kv_heads, capacity, config.head_dim)
+        shape = (2, batch, config.kv_heads, capacity, config.head_dim)  # keys, and then values
         self.layers = [torch.zeros(shape, device=device) for _ in range(config.layers)]
-        self.length = 0
+        self.length = 0  # the positions that are filled
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(q @ k.T / sqrt(H) + mask) @ v, in which no position sees a later one.
+    """softmax(q @ k.T / sqrt(H)) @ v, over the keys that the mask lets each query see.
 
     q is (B, heads, T, H), as is the result. k and v are (B, kv_heads, S, H).
     """
-    (B, heads, T, H), (_, kv_heads, S, _) = q.shape, k.shape
-    # On a long text, torch's kernel computes the rest of this function without storing the T x S
-    # scores. If you edit that rest, delete these two lines; train.py will ask you to.
-    if T == S > (512 if q.is_cpu else 128):
-        return _flash_attention(q, k, v)
-    # The queries are the last T of the S positions. Each gets -inf for the keys after its own.
-    mask = q.new_full((heads // kv_heads, T, S), -torch.inf).triu(S - T + 1)
-    q = q.reshape(B * kv_heads, -1, H)  # The heads that share keys go one below the other.
-    scores = torch.baddbmm(mask.view(-1, S), q, k.flatten(0, 1).mT, alpha=H**-0.5)
-    weights = scores.view(B, heads, T, S).softmax(-1)  # Each row sums to 1, and -inf becomes 0.
-    return torch.bmm(weights.view(B * kv_heads, -1, S), v.flatten(0, 1)).view(B, heads, T, H)
+    T, S = q.shape[2], k.shape[2]
+    # mask[t, s] says whether query t sees key s. The queries are the last T of the S positions,
+    # and each sees the keys up to its own. In training T = S, so the mask is a lower triangle.
+    mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
+    # torch's kernel computes the formula. docs/how-it-works.md has it written out, to edit.
+    return _scaled_dot_product_attention(q, k, v, mask)
 
 
 class Attention(nn.Module):
@@ -220,9 +214,11 @@ class Attention(nn.Module):
         qk = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype))  # values carry no position
         q, k = qk.split([self.heads, self.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, its heads, T, H)
-        if past is not None:  # The cache, (2, B, kv_heads, S, H). Its last T places are ours.
-            past[0, :, :, -T:], past[1, :, :, -T:] = k, v
-            k, v = past
+        if past is not None:  # This layer's part of the KVCache, whose last T places are empty.
+            past_k, past_v = past  # (B, kv_heads, S, H) each
+            past_k[:, :, -T:] = k
+            past_v[:, :, -T:] = v
+            k, v = past_k, past_v
         y = attend(q, k, v).transpose(1, 2).reshape(B, T, D)  # the heads side by side again
         return self.o_proj(y)
 
@@ -238,8 +234,10 @@ class FeedForward(nn.Module):
         super().__init__()
         activation, self.gated, _ = FFNS[config.ffn]
         self.activation = _make_activation(activation, config)
-        names = ["gate_proj", "up_proj"] if self.gated else ["up_proj"]
-        self.gate_up_proj = Linear(config.dim, **dict.fromkeys(names, config.width))
+        if self.gated:
+            self.gate_up_proj = Linear(config.dim, gate_proj=config.width, up_proj=config.width)
+        else:
+            self.gate_up_proj = Linear(config.dim, up_proj=config.width)
         self.down_proj = Linear(config.width, down_proj=config.dim)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -254,11 +252,13 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
-        row = FFNS[config.ffn]
         self.input_layernorm = RMSNorm(config)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config)
-        self.mlp = FeedForward(config) if isinstance(row, Variant) else row(config)
+        if isinstance(FFNS[config.ffn], Variant):
+            self.mlp = FeedForward(config)
+        else:  # The row is a module's class.
+            self.mlp = FFNS[config.ffn](config)
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
@@ -268,15 +268,24 @@ class Block(nn.Module):
         return x + self.drop(self.mlp(self.post_attention_layernorm(x)))
 
     def drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout) if self.training and self.dropout else x
+        if self.training and self.dropout > 0:
+            return F.dropout(x, self.dropout)
+        return x
 
 
 class Candidates(NamedTuple):
-    """For a sampled softmax (--negatives), the C tokens that a step scores in place of all V."""
+    """For a sampled softmax (--negatives), the C tokens that a step scores in place of all V.
+
+    It is a shortcut for training, which a first reading can skip: the `plain` preset has none.
+    """
 
     ids: Tensor  # (C,): the batch's targets, and a random sample of the other tokens
     log_counts: Tensor  # (C,): the log of how many tokens each one stands for
     places: Tensor  # (V,): where each of those tokens stands in `ids`
+
+    def places_of(self, targets: Tensor) -> Tensor:
+        """The targets as numbers among the C candidates. A target of -100 stays as it is."""
+        return torch.where(targets < 0, targets, self.places[targets])
 
 
 class Llama(nn.Module):
@@ -291,16 +300,16 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config)
         # Tied, the embedding also scores the output, which saves much of a small model's size.
-        self.lm_head = (
-            None if config.tie_embeddings else Linear(config.dim, lm_head=config.vocab_size)
-        )
+        self.lm_head = None
+        if not config.tie_embeddings:
+            self.lm_head = Linear(config.dim, lm_head=config.vocab_size)
         self.register_buffer("rope", rope_table(config), persistent=False)  # so it is not saved
         if seed is not None:
-            with _keeping_what_constructors_set(self):  # as with nn.init
-                self.initialize(seed)
+            self.initialize(seed)
 
     @property
     def head(self) -> Linear:
+        """The output layer."""
         return self.lm_head or self.embed_tokens
 
     def forward(
@@ -316,20 +325,22 @@ class Llama(nn.Module):
         end = start + tokens.shape[1]
         if end > self.config.context:
             raise ValueError(f"{end} tokens do not fit the context of {self.config.context}")
-        cos, sin = self.rope[:, start:end]  # (T, 1, H) each
+        cos, sin = self.rope[:, start:end]  # (T, 1, H/2) each
         x = F.embedding(tokens, self.embed_tokens.weight)  # each token's row: (B, T, D)
         for i, layer in enumerate(self.layers):
             # A layer gets its cache up to the new positions, which it is to fill.
             x = layer(x, cos, sin, cache.layers[i][:, :, :, :end] if cache else None)
         if cache:
             cache.length = end
-        x = self.norm(x[:, -1:] if last_only else x)
+        if last_only:  # Sampling needs only the last position's logits.
+            x = x[:, -1:]
+        x = self.norm(x)
         logits = self.head(x, candidates.ids) if candidates else self.head(x)  # (B, T, C or V)
         if targets is None:
             return logits
         if candidates:
-            logits = logits + candidates.log_counts
-            targets = torch.where(targets < 0, targets, candidates.places[targets])
+            logits = logits + candidates.log_counts  # Adding log(n) counts a token n times.
+            targets = candidates.places_of(targets)
         # The mean of -log p(target), in nats and in fp32. A target of -100 is left out.
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
@@ -343,6 +354,8 @@ class Llama(nn.Module):
             if not isinstance(module, Linear):
                 continue
             weight = module.weight.detach()
+            if weight.sum() != module.checksum:  # A constructor has set it, as with nn.init.
+                continue
             if name.endswith((".o_proj", ".down_proj")):
                 weight.zero_()  # Every block starts as the identity.
                 continue
@@ -368,24 +381,25 @@ class Llama(nn.Module):
 # The model ends here. The rest is plumbing.
 
 
-def _flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    # Most of CUDA's quick kernels take no grouped heads.
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    if q.is_cpu:  # There the backward pass is four times as slow in bf16 as in fp32.
+def _scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """torch's function of this name, given its inputs in the form that suits their device."""
+    if not q.is_cpu:
+        sharing = q.shape[1] // k.shape[1]
+        if sharing > 1:  # Most GPU kernels take no grouped heads.
+            k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    with torch.autocast("cpu", enabled=False):  # A CPU's backward pass is slower in bf16.
         q, k, v = q.float(), k.float(), v.float()
-    with torch.autocast("cpu", enabled=False):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        if _is_lower_triangle(mask):  # Told so, the kernel skips the half that no query sees.
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
-_IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-
-
-def _times_one_vector(weight: Tensor, x: Tensor) -> Tensor:
-    """F.linear for the single token of a sample, where it is most of the time."""
-    if _IS_AMD and x.is_cpu and len(weight) % 8 == 0:
-        # There, torch gives the whole product to one thread. In slices it is 1.5 times as fast.
-        return torch.bmm(weight.unflatten(0, (8, -1)), x[0].T.expand(8, -1, -1)).view(1, 1, -1)
-    return torch.mv(weight, x.flatten()).view(1, 1, -1)
+def _is_lower_triangle(mask: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # It has no values yet. runtime/compiling.py looks instead.
+        return False
+    is_square = mask.ndim == 2 and mask.shape[0] == mask.shape[1] > 1
+    return is_square and mask.dtype == torch.bool and mask.equal(torch.ones_like(mask).tril_())
 
 
 def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor], Tensor]:
@@ -394,15 +408,6 @@ def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor],
         return copy.deepcopy(activation)
     takes_config = "config" in inspect.signature(activation).parameters
     return activation(config) if takes_config else activation()
-
-
-@contextmanager
-def _keeping_what_constructors_set(model: nn.Module) -> Iterator[None]:
-    linears = (module for module in model.modules() if isinstance(module, Linear))
-    kept = {m: m.weight.detach().clone() for m in linears if m.weight.sum() != m.first_sum}
-    yield
-    for module, weight in kept.items():
-        module.weight.detach().copy_(weight)
 
 
 def _generator_for(name: str, seed: int) -> torch.Generator:

@@ -1,53 +1,50 @@
 """Generate text from a checkpoint.
 
-`generate_tokens` is the loop, and `sample_token` picks each token. The rest turns text into tokens
-and back, and reads the flags.
+`generate_tokens` is the loop, and `sample_token` picks each token. The rest turns a prompt into
+tokens, and tokens back into text. Shapes: B = samples, T = positions and V = vocab_size.
 """
 
-from runtime import machine  # isort: skip  # It has to come before torch.
+from runtime import machine  # noqa: F401, I001  # It sets up torch's threads, so it comes first.
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, islice
-from pathlib import Path
-from typing import Annotated
+from dataclasses import replace
 
 import torch
-import tyro
 from torch import Tensor
 
-from configs.settings import Device, parse
-from data.files import BEST, LAST, LOG
-from data.messages import UserError, command, note, unescape
+from common.messages import command
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
 from runtime import checks
-from runtime.generation import Continuation, Prompt, Sampling, encode_prompt, heal
-from runtime.store.checkpoint import Checkpoint
+from runtime.chat import converse
+from runtime.generation import Prompt, Sample, Sampling, grouped_by_length, ways_to_begin
+from runtime.sample_flags import open_model, read_flags
+from runtime.terminal import print_samples, typed_lines
 
 
 def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> Tensor:
     """One token for each row of logits: (B, V) to (B, 1)."""
-    if how.temperature < 1e-6:  # greedy
+    if how.temperature < 1e-6:  # Greedy decoding always takes the likeliest token.
         return logits.argmax(-1, keepdim=True)
     # A temperature below 1 makes the likely tokens likelier, and one above 1 evens them out.
-    logits, ids = logits / how.temperature, None
-    if how.top_k or how.top_p < 1:  # Top-k keeps the k likeliest. It also sorts them for top-p.
-        logits, ids = logits.topk(min(how.top_k or logits.shape[-1], logits.shape[-1]))
+    logits = logits / how.temperature
+    if how.top_k == 0 and how.top_p == 1:
+        return torch.multinomial(logits.softmax(-1), 1, generator=generator)
+
+    # Top-k keeps the k likeliest tokens. `topk` also sorts them, which top-p needs.
+    k = logits.shape[-1]
+    if 0 < how.top_k < k:
+        k = how.top_k
+    logits, ids = logits.topk(k)
     probabilities = logits.softmax(-1)
-    if how.top_p < 1:  # Top-p keeps a token while the likelier ones add up to less than p.
-        probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < how.top_p)
-    # Lay the probabilities end to end, and take the token under a random point. This is
-    # torch.multinomial, but with one random number for each row and not one for each token.
-    ends = probabilities.cumsum(-1)
-    # The point is above zero, so it never falls on a first token that has no probability.
-    point = (1 - torch.rand(len(ends), 1, generator=generator)) * ends[:, -1:]
-    choice = torch.searchsorted(ends, point).clamp_(max=ends.shape[-1] - 1)
-    return choice if ids is None else ids.gather(-1, choice)
+    # Top-p keeps a token while the likelier ones add up to less than p.
+    likelier = probabilities.cumsum(-1) - probabilities
+    probabilities[likelier >= how.top_p] = 0
+    choice = torch.multinomial(probabilities, 1, generator=generator)
+    return ids.gather(-1, choice)  # For each row, this is ids[choice].
 
 
-@torch.inference_mode()
+@torch.inference_mode()  # It is torch.no_grad(), and a little faster.
 def generate_tokens(
     model: Llama, tokens: Tensor, how: Sampling, generator: torch.Generator
 ) -> Iterator[list[int]]:
@@ -61,8 +58,9 @@ def generate_tokens(
         if tokens.shape[1] > context:  # The context is full, so start again from its later half.
             tokens, cache = tokens[:, -max(1, context // 2) :], None
         if use_cache:
+            if cache is None:
+                cache = KVCache(model.config, len(tokens), capacity, device)
             # The model reads what its cache lacks: first the prompt (prefill), then each new token.
-            cache = cache or KVCache(model.config, len(tokens), capacity, device)
             logits = model(tokens[:, cache.length :], cache=cache, last_only=True)[:, -1]
         else:
             logits = model(tokens)[:, -1]
@@ -73,122 +71,60 @@ def generate_tokens(
 
 def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
     """Continue `how.prompt`, and yield (a sample's number, more of its text)."""
-    ids, generator = encode_prompt(tokenizer, how.prompt), how.generator()
-    starts = [Prompt(ids)] * how.num_samples
-    # Token healing: "the lad" may end inside the token " ladder". So each sample first picks one
-    # of the token sequences that spell the prompt's end, and maybe more, by their probability.
-    if how.prompt and how.max_new_tokens and (healing := heal(model, tokenizer, ids)):
-        candidates, logits = healing
-        choices = sample_token(logits.expand(how.num_samples, -1), how, generator)
-        starts = [candidates[choice] for choice in choices.flatten().tolist()]
-    return continue_prompts(model, tokenizer, starts, how, generator)
+    generator = how.generator()
+    # Token healing: "the lad" may be the beginning of "the ladder", in which " ladder" is one
+    # token. So each sample first picks one of the ways to spell its prompt, by their probability.
+    prompts, log_probabilities = ways_to_begin(model, tokenizer, how)
+    samples = []
+    for number in range(how.num_samples):
+        choice = sample_token(log_probabilities.view(1, -1), how, generator)
+        samples.append(Sample(number, tokenizer, prompts[int(choice)], how))
+    for batch in grouped_by_length(samples):
+        yield from write_samples(model, batch, how, generator)
 
 
-def continue_prompts(
-    model: Llama,
-    tokenizer: Tokenizer,
-    starts: list[Prompt],
-    how: Sampling,
-    generator: torch.Generator,
+def write_samples(
+    model: Llama, samples: list[Sample], how: Sampling, generator: torch.Generator
 ) -> Iterator[tuple[int, str]]:
-    """Generate until each sample has met a stop string, an end token or `max_new_tokens`."""
-    texts = [Continuation(tokenizer, start, how) for start in starts]
-    # Healing may give the prompts different lengths, and each length is one batch.
-    for length in sorted({len(start.ids) for start in starts}):
-        batch = [n for n, start in enumerate(starts) if len(start.ids) == length]
-        # A healed prompt's last token goes beyond what was typed, so it is the first new one.
-        yield from ((n, texts[n].add(starts[n].ids[-1])) for n in batch if starts[n].healed)
-        steps = generate_tokens(model, torch.tensor([starts[n].ids for n in batch]), how, generator)
-        while not all(texts[n].ended for n in batch):
-            for n, token in zip(batch, next(steps), strict=True):
-                if not texts[n].ended:
-                    yield n, texts[n].add(token)
+    """Give each sample its tokens until all have ended, and yield the text that they make."""
+    for sample in samples:
+        if sample.first_text:  # Token healing has chosen "der" after "the lad".
+            yield sample.number, sample.first_text
+    prompts = torch.tensor([sample.prompt_ids for sample in samples])
+    for new_tokens in generate_tokens(model, prompts, how, generator):
+        for sample, token in zip(samples, new_tokens, strict=True):
+            if not sample.ended:
+                yield sample.number, sample.add(token)
+        if all(sample.ended for sample in samples):
+            break
 
 
 def continue_ids(
     model: Llama, tokenizer: Tokenizer, ids: list[int], how: Sampling
 ) -> Iterator[str]:
-    """One sample that goes on from exactly these tokens, piece by piece."""
-    how = replace(how, prompt="")
-    return (t for _, t in continue_prompts(model, tokenizer, [Prompt(ids)], how, how.generator()))
+    """One sample that goes on from exactly these tokens, as the answer in a chat does."""
+    sample = Sample(0, tokenizer, Prompt(ids), replace(how, prompt=""))
+    for _, text in write_samples(model, [sample], how, how.generator()):
+        yield text
 
 
-def print_samples(model: Llama, tokenizer: Tokenizer, how: Sampling) -> None:
-    """The first sample appears as it is generated, the others after it."""
-    texts = [how.prompt] * how.num_samples
-    pieces = stream(model, tokenizer, how)
-    first = list(islice(pieces, 1))  # So that a note about the model comes before the text.
-    print(how.prompt, end="", flush=True)
-    for sample, text in chain(first, pieces):
-        texts[sample] += text
-        if sample == 0:
-            print(text, end="", flush=True)
-    print("", *texts[1:], sep="\n" + "-" * 40 + "\n", flush=True)
-
-
-@dataclass(frozen=True)
-class Flags:
-    """Generate text from a model."""
-
-    sampling: Sampling
-    model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
-    """A run, a checkpoint folder or a Hub name. Without it, the newest run here or in runs/."""
-    device: Device = "auto"
-    """auto takes the first of CUDA, MPS and CPU that is there."""
-    interactive: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Continue each line of the input, from a terminal or a pipe."""
-    chat: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Hold a conversation, a line of the input a turn. --prompt is the first turn."""
-    system: str | None = None
-    """The system message of --chat."""
-    allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Open it even though model.py now gives other logits than when it was saved."""
-
-
-def newest_run() -> Path:
-    logs = [*Path().glob(f"*/{LOG}"), *Path("runs").rglob(LOG)]
-    saved = [log for log in logs if any(log.with_name(n).is_dir() for n in (BEST, LAST))]
-    if not saved:
-        raise UserError("there is no run here or in runs/; train one, or name a model")
-    run = max(saved, key=lambda log: log.stat().st_mtime_ns).parent
-    note(f"sampling from the newest run, {run}")
-    return run
-
-
-@command
+@command  # It shows a user's mistake as one line, with no traceback.
 def main(argv: list[str]) -> None:
-    flags = parse(Flags, argv)
-    flags.sampling.check()
-    device = machine.choose_device(flags.device)
-    checkpoint = Checkpoint.open(flags.model or newest_run())
-    how = replace(flags.sampling, stop=tuple(map(unescape, flags.sampling.stop)))
-    if flags.chat and not checkpoint.tokenizer.template:
-        raise UserError(
-            "this model has no chat template; train it on conversations, or use --interactive"
-        )
-    if flags.chat and how.num_samples > 1:
-        raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
-    if flags.system and not flags.chat:
-        raise UserError("--system needs --chat")
-    config = checkpoint.config
-    most = len(how.prompt.encode(errors="replace")) + 1 + how.max_new_tokens
-    cached = 2 * config.layers * config.kv_heads * config.head_dim * min(most, config.context)
-    machine.check_fit(
-        4 * how.num_samples * (cached + 4 * config.vocab_size), device, "lower --num-samples"
-    )
-    model, tokenizer = checkpoint.load(device, allow_edits=flags.allow_edits), checkpoint.tokenizer
+    flags = read_flags(argv)
+    model, tokenizer = open_model(flags)
+    how = flags.sampling
     if flags.chat:
-        from runtime.chat import converse
 
-        answer = partial(continue_ids, model, tokenizer, how=how)
-        converse(answer, tokenizer, config.context, how, flags.system)
+        def answer(ids: list[int]) -> Iterator[str]:
+            return continue_ids(model, tokenizer, ids, how)
+
+        converse(answer, tokenizer, model.config.context, how, flags.system)
     elif flags.interactive:
-        from runtime.chat import typed_lines
-
         for prompt in typed_lines(how.prompt):
-            print_samples(model, tokenizer, replace(how, prompt=prompt))
+            how = replace(how, prompt=prompt)
+            print_samples(stream(model, tokenizer, how), how)
     else:
-        print_samples(model, tokenizer, how)
+        print_samples(stream(model, tokenizer, how), how)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ OURS = (
     "compare",
     "export",
     "analysis",
+    "common",
     "configs",
     "data",
     "runtime",
@@ -36,8 +37,10 @@ class BuildUnderOneName(build_py):
         return [path.as_posix() for path in SOURCES]
 
     def run(self) -> None:
+        if self.editable_mode:
+            return
         names = "|".join(OURS)
-        for path in [] if self.editable_mode else SOURCES:
+        for path in SOURCES:
             code = re.sub(rf"(?m)^( *from )({names})\b", r"\1nanoglu.\2", path.read_text("utf-8"))
             code = re.sub(rf"(?m)^( *)(import ({names})( as \w+)?)$", r"\1from nanoglu \2", code)
             target = Path(self.build_lib, "nanoglu", path.as_posix().removeprefix("nanoglu/"))

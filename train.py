@@ -1,25 +1,29 @@
 """Train a model. `train` makes the parts and runs the loop. docs/how-it-works.md goes beside it."""
 
-from runtime import machine  # isort: skip  # It has to come before torch.
-
-import math
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from functools import partial
+from runtime import machine  # noqa: F401, I001  # It sets up torch's threads, so it comes first.
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from analysis.review import show_last_lines
+from analysis.summary import describe_without_training
+from analysis.watching import watch
+from common.messages import command
 from configs.settings import Settings
-from data.batches import Tokens
-from data.messages import HAS_ANALYSIS, command, note
+from data.corpus import Corpus
 from model import Llama
-from runtime import checks
+from runtime.checks import check_model
+from runtime.compiling import compile_model
+from runtime.evaluation import evaluate
+from runtime.finetuning import begin_fine_tuning
+from runtime.job import Job
 from runtime.optimizer import make_optimizer, schedule
 from runtime.shortcuts import SampledSoftmax, start_from_text
+from runtime.stopping import stopping_safely
+from runtime.store.metrics import OnStep, figures_of
 from runtime.store.options import read_options
-from runtime.store.run import OnStep, Run, figures_of
+from runtime.store.run import Run
+from runtime.store.start import Start, open_folder, prepare_text, settle
 
 
 def train(
@@ -29,165 +33,120 @@ def train(
     model_class: type[Llama] = Llama,
 ) -> Run:
     """Train with settings from `read_options`. `on_step` takes the place of the progress bar."""
-    job = machine.Job(settings.device, settings.precision)  # this process, and any others
-    accelerator, seed = job.accelerator, settings.seed
-    with ExitStack() as stack:  # It unlocks the run's folder, however the run ends.
-        run = Run(settings, resume, job, stack)
+    job = Job(settings.device, settings.precision)  # This process, and on several GPUs the others.
+    with open_folder(settings, resume, job) as start:
+        # 1. The text, as token ids. Unless a tokenizer is given, one is trained on it.
+        corpus = prepare_text(settings, start, job)
+        settings = settle(settings, corpus, start, job)  # From here on, they never change.
 
+        # 2. The model.
         with job.together():  # If one process fails in this block, all of them stop.
-            # 1. The text, as token ids. Unless a tokenizer is given, one is trained on it.
-            corpus = run.prepare_text()
-            settings = run.settings  # Its steps and context now fit the text.
-
-            # 2. The model: from the checkpoint to resume or fine-tune, or else a new one.
-            if run.start:
-                model = run.start.load_to_train(settings, model_class, resuming=run.step > 0)
-            else:
-                torch.manual_seed(seed % 2**64)
-                model = model_class(settings.model_config(vocab_size=corpus.tokenizer.size), seed)
-                if settings.embed_init:  # Start the embedding from counts of the text.
-                    start_from_text(model, corpus.train, settings.embed_init, seed)
-            model.to(job.device)
-            if not settings.allow_future:  # An edit may let a position see its own target.
-                checks.check_causal(checks.narrow(model), settings.context)
-                checks.check_attention(model, settings.context)
+            model = make_model(settings, corpus, start, model_class).to(job.device)
+            check_model(model, settings, corpus.train, job.size)  # Can it see the future?
 
         # 3. The optimizer. Any of torch's can stand here, and is saved and resumed.
         optimizer = make_optimizer(model, settings)
         peak_lrs = [group["lr"] for group in optimizer.param_groups]
-        run.begin(corpus, model, optimizer)  # On a resume, the optimizer gets its state back.
 
-        # 4. Mixed precision, DDP if there are several processes, and torch.compile.
-        softmax = SampledSoftmax(run.settings, corpus.train, model)  # for --negatives
-        wrapped, optimizer = job.wrap(model, optimizer, partial(checks.is_llama, model))
-        forward = torch.compile(wrapped) if run.settings.compile == "on" else wrapped
+        # 4. The run keeps these parts, to log and save them. On a resume, it restores their state.
+        run = Run(settings, job, start, corpus, model, optimizer)
+        softmax = SampledSoftmax(settings, corpus.train, model, job)  # a shortcut, for --negatives
 
-        if settings.init_from and not run.step:
-            run.save_if_best(evaluate(run))  # Fine-tuning has to beat the weights that it is given.
-            if settings.refresh_embedding:
-                from runtime.finetuning import refresh_from_text
+        # 5. `forward` is the model made faster: in 16 bits, on every GPU at once, and compiled.
+        forward, optimizer = job.wrap(model, optimizer)
+        if settings.compile == "on":
+            forward = compile_model(forward)
 
-                refresh_from_text(model, corpus.train, settings.tokens, seed)
-        report = watch(run, on_step)
+        if settings.init_from and run.step == 0:
+            begin_fine_tuning(run)
+        report = watch(run, on_step)  # It shows each step: the progress bar, samples and plots.
 
-        # 5. The loop. Ctrl-C waits for the end of a step, which is then saved.
-        stopping = False
-        with run.interruptible(quietly=bool(on_step)):
-            while run.step < run.settings.steps and not stopping:  # --minutes moves the last step.
-                step = run.step = run.step + 1
+        # 6. The loop. Ctrl-C waits for the end of a step, which is then saved.
+        rows = job.own_rows(settings.batch_size)  # With one process, these are all of a batch's.
+        with stopping_safely(run, quietly=on_step is not None) as should_stop:
+            while run.step < run.timetable.steps:
+                run.step += 1
+                step, seed = run.step, settings.seed
 
                 # The batch: inputs (B, T), and as their targets the tokens that follow them.
-                batch = corpus.train.batch(step, settings.batch_size, settings.context, seed)
-                candidates = softmax.candidates(step, batch[1])  # Without --negatives it is empty.
+                batch = corpus.train.batch(step, settings.batch_size, settings.context, seed, rows)
+                candidates = softmax.candidates(step, batch)  # None is the whole vocabulary.
 
-                # Forward and backward, in pieces that fit the memory. Their gradients add up, and
-                # only the last backward pass averages them over the processes.
-                total = torch.zeros((), device=job.device)
-                for x, y, weight, is_last in job.micro_batches(
-                    batch, run.micro_batch_size, step, seed
-                ):
-                    with nullcontext() if is_last else accelerator.no_sync(wrapped):
-                        loss = forward(x, y, **candidates)
-                        accelerator.backward(weight * loss)  # loss.backward(), scaled for fp16
-                    total += weight * loss.detach()
+                # Forward and backward, in micro-batches that fit the memory. Gradients add up.
+                step_loss = torch.zeros((), device=job.device)
+                micro_batches = job.micro_batches(batch, run.micro_batch_size, step, seed)
+                for inputs, targets, share in micro_batches:
+                    if candidates is None:
+                        loss = forward(inputs, targets)
+                    else:
+                        loss = forward(inputs, targets, candidates=candidates)
+                    loss = share * loss  # A quarter of the batch's targets counts for a quarter.
+                    step_loss += loss.detach()
+                    loss = job.scale_for_fp16(loss)  # In bf16 and fp32, this does nothing.
+                    loss.backward()
 
-                # Clip the gradient, set the learning rate, and update the weights.
-                norm = accelerator.clip_grad_norm_(model.parameters(), settings.clip or math.inf)
+                # Shorten a gradient that is too long, set the learning rate, and update.
+                grad_norm = job.clip_gradient(model, settings.clip)
                 for group, peak_lr in zip(optimizer.param_groups, peak_lrs, strict=True):
-                    group["lr"] = peak_lr * schedule(step, run.settings)
-                optimizer.step()  # If fp16 has overflowed, accelerate skips it.
+                    group["lr"] = peak_lr * schedule(step, run.timetable)
+                optimizer.step()
                 optimizer.zero_grad()
 
-                stopping = run.should_stop()
-                after_step(run, total, norm, stopping, report)
+                stopping = should_stop()
+                after_step(run, step_loss, grad_norm, stopping, report)
+                if stopping:
+                    break
     return run
 
 
-def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, on_step: OnStep) -> None:
+def make_model(settings: Settings, corpus: Corpus, start: Start, model_class: type[Llama]) -> Llama:
+    """The model of the checkpoint to resume or to fine-tune, or else a new one."""
+    if start.checkpoint:
+        return start.checkpoint.load_to_train(settings, model_class, resuming=start.step > 0)
+    torch.manual_seed(settings.seed)
+    model = model_class(settings.model_config(vocab_size=corpus.tokenizer.size), settings.seed)
+    if settings.embed_init:  # A shortcut: start the embedding from counts of the text.
+        start_from_text(model, corpus.train, settings.embed_init, settings.seed)
+    return model
+
+
+def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, report: OnStep) -> None:
     """Evaluate, log and save, each when it is due."""
-    settings, step, line = run.settings, run.step, {}
-    evaluating = step == settings.steps or step % settings.eval_every == 0
-    saving = step == settings.steps or step % settings.save_every == 0 or stopping
+    settings, step = run.settings, run.step
+    is_last = step == run.timetable.steps
+    evaluating = is_last or step % settings.eval_every == 0
     logging = evaluating or step % settings.log_every == 0
-    # Any module can have more logged, as with self.figures = {"aux_loss": aux_loss}.
-    figures = figures_of(run.model) if logging else {}
-    if logging or saving:  # Reading the loss waits for the device, so other steps do not.
-        run.check_finite(train_loss := run.job.sum(loss.item()) / run.job.size)
-    with run.paused():
-        if evaluating or saving:  # This very update may have ruined the weights, so a save checks.
-            scores = evaluate(run, None if evaluating else 1)
-            run.check_finite(scores["val_loss"])
-        if logging and run.writes:
-            lr = run.optimizer.param_groups[0]["lr"]
-            figures |= {"train_loss": train_loss, "lr": lr, "grad_norm": grad_norm}
-            line = run.log(**figures | (scores if evaluating else {}))
+    saving = is_last or stopping or step % settings.save_every == 0
+
+    figures, scores, line = {}, {}, {}
+    if logging or saving:  # Reading a number makes the CPU wait for the GPU, so other steps do not.
+        figures = figures_of(run.model)  # whatever an edited model has put in `self.figures`
+        figures["train_loss"] = run.mean_loss(loss)
+        figures["lr"] = run.optimizer.param_groups[0]["lr"]
+        figures["grad_norm"] = grad_norm
+    with run.log.paused():  # What follows does not count towards the tokens a second.
+        if evaluating:
+            scores = evaluate(run)
+        elif saving:  # This very update may have ruined the weights, so one batch tries them.
+            evaluate(run, batches=1)
+        if logging:
+            line = run.write_line(figures | scores)
         if evaluating:
             run.save_if_best(scores)  # best/ is for sampling.
         if settings.keep_every and step % settings.keep_every == 0:
             run.save(f"step-{step}", {})
         if saving:
-            run.save_last(scores if evaluating else {})  # last/ is for resuming.
-        on_step(step, line)
+            run.save_last(scores)  # last/ is for resuming.
+        report(step, line)
 
 
-def evaluate(run: Run, batches: int | None = None) -> dict[str, float]:
-    """Score the held-out text, or its first `batches`. Each process takes its share."""
-    job, text = run.job, run.corpus.val
-    rows = run.micro_batch_size if job.device.type == "cuda" else None  # enough to fill a GPU
-    share = slice(job.rank, batches, job.size)
-    nats, wrong = total_loss(run.model, text, run.settings, share, rows)
-    return text.scores(job.sum(nats), set().union(*job.gather(wrong)))
-
-
-@torch.no_grad()
-def total_loss(
-    model: Llama,
-    text: Tokens,
-    settings: Settings,
-    share: slice,
-    rows: int | None = None,
-    on_batch: Callable[[int], object] = lambda scored: None,
-) -> tuple[float, set[int]]:
-    """The nats summed over a `share` of a text's batches, and the answers that it gets wrong.
-
-    They come from the logits, so a term that model.py adds to its own loss is not counted.
-    """
-    was_training, device, sums = model.training, checks.device_of(model), []
-    wrong: set[int] = set()
-    rows = rows or max(1, min(2048, 2**22 // model.config.vocab_size) // settings.context)
-    model.eval()
-    with machine.autocast(device.type, settings.precision):
-        for batch in text.in_order(settings.context, rows, share):
-            inputs, targets, *answers = machine.to_device(batch, device)
-            logits, targets = model(inputs).flatten(0, 1).float(), targets.flatten()
-            sums.append(F.cross_entropy(logits, targets, reduction="sum").item())
-            for numbers in answers:  # Conversations say which answer each target is a part of.
-                wrong.update(numbers.flatten()[logits.argmax(-1) != targets].tolist())
-            on_batch(int((batch[1] >= 0).sum()))
-    model.train(was_training)
-    return math.fsum(sums), wrong
-
-
-def watch(run: Run, on_step: OnStep | None) -> OnStep:
-    """What follows the run: the progress bar, TensorBoard and loss.png, or else plain lines."""
-    if not HAS_ANALYSIS:
-        return on_step or (lambda step, figures: note(str(figures)) if figures else None)
-    from analysis import watching
-
-    return watching.watch(run, on_step, partial(total_loss, run.model, run.corpus.val))
-
-
-@command
+@command  # It shows a user's mistake as one line, with no traceback.
 def main(argv: list[str]) -> None:
     settings, resume = read_options(argv)
     if settings.dry_run or settings.prepare_only:
-        from analysis.summary import describe_without_training
-
         print(describe_without_training(settings))
-    elif (run := train(settings, resume)).writes and HAS_ANALYSIS:
-        from analysis.review import show_last_lines
-
-        show_last_lines(run)
+    else:
+        show_last_lines(train(settings, resume))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,9 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
-from analysis.logs import series
 from configs.settings import Settings
 from runtime.optimizer import default_lr
-from runtime.store.run import Line
+from runtime.store.metrics import Line, series
 
 TEXT, STEPS, SIZE = "more text", "more steps", "a larger model"
 FASTER, SLOWER = "a higher learning rate", "a lower learning rate"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from data.messages import UserError
+from common.messages import UserError
 from data.tokenizer import Tokenizer
 from model import Llama
 from runtime import checks

@@ -9,8 +9,8 @@ from html import escape
 from torch import Tensor
 
 from analysis.inspection import NEARLY_SHUT, Gate, Inspection, Token, side_by_side
-from data.files import PAGE
-from data.messages import count, printable
+from common.files import PAGE
+from common.messages import count, printable
 
 ORANGE, BLUE = "230 97 1", "33 113 181"
 WORST = 12  # nats, at which a token's colour is at its fullest

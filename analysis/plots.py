@@ -3,14 +3,14 @@
 import textwrap
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from common.messages import printable
+from runtime.store.metrics import Line, series
 
-from analysis.logs import series
-from data.messages import printable
-from runtime.store.run import Line
+if TYPE_CHECKING:  # matplotlib takes half a second to load, so only a plot does that.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Paul Tol's muted scheme, which readers with any common colour blindness can tell apart.
 COLOURS = "#332288 #CC6677 #117733 #88CCEE #882255 #44AA99 #999933 #AA4499 #DDCC77".split()  # noqa: SIM905
@@ -22,7 +22,7 @@ def clipped(name: str) -> str:
     return "\n".join(lines if len(lines) < 3 else [lines[0], f"…{name[-25:]}"])
 
 
-def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
+def tidy(axes: "Axes", title: str, x_label: str, y_label: str = "") -> None:
     axes.set_title(printable(title), loc="left", parse_math=False)
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label, parse_math=False)
@@ -30,7 +30,7 @@ def tidy(axes: Axes, title: str, x_label: str, y_label: str = "") -> None:
     axes.grid(alpha=0.25)
 
 
-def save_figure(figure: Figure, path: Path, dpi: int) -> None:
+def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
     with warnings.catch_warnings():  # a name in a script that the font lacks shows as boxes
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(path, dpi=dpi, format="png")
@@ -43,6 +43,9 @@ def plot_run(
     yardsticks: dict[str, float],
     estimates: dict[int, float],
 ) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure(figsize=(7, 4.7))
     figure.subplots_adjust(left=0.1, right=0.97, bottom=0.22, top=0.93)
     axes = figure.subplots()

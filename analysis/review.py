@@ -6,17 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from analysis import advice
-from analysis.logs import series
 from analysis.summary import describe_end, has_short_documents, outside_embedding
 from analysis.yardsticks import BLOCK, SEARCHED_BLOCKS, longest_copy
+from common.files import CONFIG
+from common.messages import UserError, command_line, count, note, printable, short
 from configs.settings import Settings
 from data.chat.packing import Packed
-from data.files import CONFIG
-from data.messages import UserError, command_line, count, note, printable, short
 from runtime.generation import Sampling
 from runtime.optimizer import default_lr
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.run import Line, Run, locked, read_log
+from runtime.store.folder import locked
+from runtime.store.metrics import Line, read_log, series
+from runtime.store.run import Run
 from sample import continue_ids, stream
 
 COPYING = 32  # tokens in a row, from which a shared passage is no common phrase
@@ -45,8 +46,11 @@ def _describe_copy(run: Run, tokens: int, passage: str, is_document: bool) -> st
 
 def _reason(chosen: str, signs: advice.Signs, settings: Settings) -> str:
     if chosen == advice.TEXT:
-        cause = ": it is starting to learn that by heart" * (signs.epochs > 1)
-        cause += ", unless the held-out text is of another kind" * bool(cause and settings.val_data)
+        cause = ""
+        if signs.epochs > 1:
+            cause = ": it is starting to learn that by heart"
+            if settings.val_data:
+                cause += ", unless the held-out text is of another kind"
         return (
             f"After {signs.epochs:.1f} epochs its loss is {signs.gap:.1f} nats lower on its "
             f"training text than on held-out text{cause}. More text changes the held-out part, so "
@@ -73,7 +77,8 @@ def _flags_for_more_text(run: Run) -> list[str]:
 
 def _advise(run: Run, lines: list[Line]) -> tuple[str, str]:
     """What would help most and why, and the command."""
-    settings, parameters = run.settings, outside_embedding(run.config, run.record["parameters"])
+    settings = replace(run.settings, steps=run.step)
+    parameters = outside_embedding(run.config, run.record["parameters"])
     signs = advice.read_signs(lines, settings.tokens, run.record["epoch_tokens"], parameters)
     chosen = advice.choose(signs)
     if settings.init_from and chosen == advice.SIZE:  # --init-from fixes the size.
@@ -121,6 +126,8 @@ def review(run: Run, samples: list[str]) -> str:
 
 def show_last_lines(run: Run) -> None:
     """Print what the best checkpoint writes, or how it answers a question, and review the run."""
+    if not run.writes:
+        return
     best, settings = Checkpoint.open(run.folder), run.settings
     note(describe_end(run))
     model, tokenizer = best.load(settings.device), best.tokenizer

@@ -4,21 +4,21 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
-from analysis import timing
-from analysis.logs import series
-from analysis.sizing import FRESH_EPOCHS, MAX_EPOCHS
-from configs.settings import Settings, read_config
+from common.files import cache_folder
+from common.messages import ROOT, count, note, printable, quoted_line, short, wrapped
+from configs.settings import Settings, read_preset
 from data.chat.packing import Packed
 from data.corpus import Corpus, prepare
-from data.files import cache_folder
-from data.messages import count, note, printable, short
 from data.preview import Preview, preview
 from data.readers.download import Unreachable
 from model import ModelConfig
-from runtime import machine
+from runtime import memory
 from runtime.shortcuts import as_scored
+from runtime.sizing import timing
+from runtime.sizing.rules import FRESH_EPOCHS, MAX_EPOCHS
 from runtime.store.checkpoint import named_tokenizer
-from runtime.store.run import Run, read_log
+from runtime.store.metrics import read_log, series
+from runtime.store.run import Run
 
 
 def outside_embedding(config: ModelConfig, parameters: int) -> int:
@@ -39,7 +39,7 @@ def describe_model(config: ModelConfig, parameters: int | None = None) -> str:
 def describe_without_training(settings: Settings) -> str:
     """What --dry-run or --prepare-only does."""
     if settings.dry_run:
-        return describe_dry_run(settings)
+        return wrapped(describe_dry_run(settings))
     corpus = prepare(settings, named_tokenizer(settings))
     corpus.check_enough(settings.context)
     return describe_prepared(corpus)
@@ -56,10 +56,10 @@ def describe_dry_run(settings: Settings) -> str:
     settings = settings.within(seen.tokens if seen.whole else math.inf)
     config = settings.model_config()
     tokens, flops = settings.tokens, as_scored(settings, config.vocab_size).flops_per_token
-    fixed, each = machine.memory_needed(settings, config)
-    rows, size = machine.micro_batch_size(settings, config, 1, check=False), _gigabytes
+    fixed, each = memory.memory_needed(settings, config)
+    rows, size = memory.micro_batch_size(settings, config, 1, check=False), _gigabytes
     return (
-        f"{describe_model(config)}\n"
+        f"{_describe_origin(settings)}{describe_model(config)}\n"
         f"compute   {flops:,} FLOPs a token, "
         f"{flops * tokens:.2e} for the run's {tokens:,} tokens\n"
         f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
@@ -72,8 +72,8 @@ def describe_dry_run(settings: Settings) -> str:
 
 def _quoted(shapes: str, document: str) -> str:
     lines = [line for line in document.splitlines() if line.strip()][:2]
-    shown = [f"        | {line[:88]}{'...' if line[88:] else ''}" for line in lines]
-    return printable("\n".join([f"text      {shapes}", *shown]).replace("\t", "    "))
+    shown = [quoted_line(printable(line.replace("\t", "    "))) for line in lines]
+    return "\n".join([printable(f"text      {shapes}"), *shown])
 
 
 def _preview(settings: Settings) -> Preview:
@@ -97,7 +97,7 @@ def _describe_preview(settings: Settings, seen: Preview) -> str:
             f"this text gives a vocabulary of about {real.vocab_size:,}, and with that the model "
             f"has {real.parameters:,} parameters"
         )
-    for line in seen.notes + _plan_warnings(settings, config, epochs * seen.whole):
+    for line in seen.notes + _plan_warnings(settings, config, epochs if seen.whole else 0):
         note(line)
     return (
         f"{_describe_plan(settings, config.parameters, bound)}\n{_quoted(seen.shapes, seen.first)}"
@@ -143,12 +143,20 @@ def describe_text(corpus: Corpus) -> str:
     if isinstance(corpus.train, Packed):
         question, answer = map(corpus.tokenizer.decode, corpus.train.first_exchange())
         asked = " ".join(question.split())
-        lines = f"{'...' if asked[85:] else ''}{asked[-85:]}\n{answer}"
+        if len(asked) > 65:  # Its end is what the answer follows.
+            asked = "..." + asked[-65:].split(" ", 1)[-1]
+        lines = f"{asked}\n{answer}"
         return _quoted(f"{corpus.shapes}; the loss covers the answers", lines)
     ends = corpus.tokenizer.bos, corpus.tokenizer.eos
     return _quoted(
         corpus.shapes, corpus.tokenizer.decode(takewhile(lambda i: i not in ends, ids[1:]))
     )
+
+
+def _describe_origin(settings: Settings) -> str:
+    if not settings.origin:
+        return ""
+    return printable(f"settings  {settings.origin}\n")
 
 
 def describe_run(run: Run) -> str:
@@ -163,6 +171,7 @@ def describe_run(run: Run) -> str:
     plan = _describe_plan(settings, run.record["parameters"], f"{epochs:.2f} epochs", parts)
     return (
         f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
+        f"{_describe_origin(settings)}"
         f"hardware  {settings.device}, {settings.precision}, compile {settings.compile}, "
         f"{size} {'processes' if size > 1 else 'process'}\n"
         f"{describe_model(run.config, run.record['parameters'])}\n"
@@ -171,7 +180,13 @@ def describe_run(run: Run) -> str:
         f"{corpus.val.scored:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
         f"{describe_text(corpus)}\n{_describe_cuts(run)}{_describe_vocabulary(run)}"
         + "\n".join([plan, *_plan_warnings(settings, run.config, epochs)])
+        + f"\nterms     {_glossary()} explains token, nat, epoch and the rest"
     )
+
+
+def _glossary() -> str:
+    page = ROOT / "docs/how-it-works.md"
+    return f"the glossary in {short(page) if page.exists() else 'docs/how-it-works.md'}"
 
 
 def _describe_cuts(run: Run) -> str:
@@ -187,7 +202,7 @@ def _describe_cuts(run: Run) -> str:
 
 def _describe_vocabulary(run: Run) -> str:
     settings, size = run.settings, run.corpus.tokenizer.size
-    afresh = Settings(**read_config("default")).tokens_to_learn(run.corpus.train.text.size)
+    afresh = Settings(**read_preset("default")).tokens_to_learn(run.corpus.train.text.size)
     if not settings.init_from or run.corpus.chats or afresh < 2 * size:
         return ""
     return (
@@ -217,8 +232,8 @@ def describe_end(run: Run) -> str:
     losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
     warning = ""
     if losses and losses[-1] > guess + 0.5:
-        overfits = run.settings.tokens > FRESH_EPOCHS * run.record["epoch_tokens"]
-        advice = "more text or fewer --steps, or else " * overfits
+        overfits = run.tokens > FRESH_EPOCHS * run.record["epoch_tokens"]
+        advice = "more text or fewer --steps, or else " if overfits else ""
         warning = (
             f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
             f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"

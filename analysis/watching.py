@@ -1,25 +1,28 @@
 """What follows a run as it trains: the progress bar, samples.txt, TensorBoard and loss.png."""
 
+import math
 import re
 import textwrap
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 
 from analysis import summary
-from analysis.pacing import Pacer
+from analysis.plots import plot_run
 from analysis.yardsticks import yardsticks
+from common.files import BOARD, PLOT, SAMPLES, replacing, write_whole
+from common.messages import note, note_once, printable, progress, quoted_line, wrapped
 from data.batches import Tokens
 from data.chat.packing import Packed
 from data.corpus import Corpus
-from data.files import BOARD, PLOT, SAMPLES, replacing, write_whole
-from data.messages import note, note_once, printable, progress
 from model import Llama
 from runtime import checks, trackers
+from runtime.evaluation import total_loss
 from runtime.generation import encode_prompt
-from runtime.store.run import Line, OnStep, Run, read_log
+from runtime.sizing.pacing import Pacer
+from runtime.store.metrics import Line, OnStep, read_log
+from runtime.store.run import Run
 
 PLOT_EVERY = 60  # seconds
 SAMPLE_TOKENS, PROMPT_TOKENS = 24, 4
@@ -28,32 +31,41 @@ LOOK_TOKENS = 2048  # of held-out text, for an estimate
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
 
 
-def watch(run: Run, on_step: OnStep | None, total_loss: Callable) -> OnStep:
+def watch(run: Run, on_step: OnStep | None) -> OnStep:
     """The function to call after each step. `on_step` takes the place of the display."""
-    watchers: list[OnStep] = [on_step] if on_step else []
+    watchers: list[OnStep] = []
+    if on_step:
+        watchers.append(on_step)
     with run.job.together():
         if run.writes:
             watchers.append(recorder := Recorder(run))
-            watchers += [] if on_step else [Display(run, recorder, total_loss)]
-    watchers += [Pacer(run)] if run.settings.minutes else []
-    return lambda step, line: [watcher(step, line) for watcher in watchers]
+            if not on_step:
+                watchers.append(Display(run, recorder))
+    if run.settings.minutes:
+        watchers.append(Pacer(run))
+
+    def report(step: int, line: Line) -> None:
+        for watcher in watchers:
+            watcher(step, line)
+
+    return report
 
 
 class Display:
     """What the run chose, its progress bar, and how its score and its writing improve."""
 
-    def __init__(self, run: Run, recorder: "Recorder", total_loss: Callable):
-        self.run, self.recorder, self.total_loss = run, recorder, total_loss
-        note("\n".join([*run.corpus.notes, summary.describe_run(run)]))
+    def __init__(self, run: Run, recorder: "Recorder"):
+        self.run, self.recorder = run, recorder
+        note(wrapped("\n".join([*run.corpus.notes, summary.describe_run(run)])))
         run.note_down(yardsticks=yardsticks(run.corpus))  # for loss.png
         if not run.step:
             self.show("before" if run.best else "step 0", run.best or self.estimate())
-        self.bar = run.stack.enter_context(
-            progress("training", run.settings.steps, "step", initial=run.step)
+        self.bar = run.on_exit.enter_context(
+            progress("training", run.timetable.steps, "step", initial=run.step)
         )
 
     def __call__(self, step: int, line: Line) -> None:
-        steps, every = self.run.settings.steps, self.run.settings.eval_every
+        steps, every = self.run.timetable.steps, self.run.settings.eval_every
         if line:
             speed = f"{line['tokens_per_s']:,.0f} tokens/s"
             self.bar.set_postfix_str(f"loss {line['train_loss']:.3f}, {speed}", refresh=False)
@@ -61,14 +73,14 @@ class Display:
         self.bar.update()
         if "val_loss" in line:
             self.show(f"step {step}", line)
-        elif steps < LOOKS * every and step % max(10, -(-steps // LOOKS)) == 0:
+        elif steps < LOOKS * every and step % max(10, math.ceil(steps / LOOKS)) == 0:
             self.show(f"step {step}", self.estimate())
 
     def estimate(self) -> Line:
         """The scores on the same few windows, spread over the held-out text."""
         run, text, scored = self.run, self.run.corpus.val, list[int]()
         share = slice(0, None, max(1, text.count // LOOK_TOKENS))
-        nats, _ = self.total_loss(run.settings, share, 1, scored.append)
+        nats, _ = total_loss(run.model, text, run.settings, share, 1, scored.append)
         scores = Tokens.scores(text, nats / sum(scored) * text.scored, set())
         self.recorder.estimates[run.step] = scores["val_loss"]
         return scores | {"estimated": True}
@@ -76,8 +88,9 @@ class Display:
     def show(self, label: str, scores: Line) -> None:
         sample = self.recorder.sample if "step" in scores and self.run.step else ""
         sample = sample or short_sample(self.run.model, self.run.corpus)
-        note(summary.describe_scores(label, scores) + " (estimated)" * ("estimated" in scores))
-        note("        | " + " ".join(re.sub(r"\s*\n", " / ", sample.strip()).split())[:88])
+        remark = " (estimated)" if "estimated" in scores else ""
+        note(wrapped(summary.describe_scores(label, scores) + remark))
+        note(quoted_line(" ".join(re.sub(r"\s*\n", " / ", sample.strip()).split())))
 
 
 def short_sample(model: Llama, corpus: Corpus) -> str:
@@ -108,13 +121,13 @@ class Recorder:
 
         self.run, self.plotted = run, time.perf_counter()
         self.sample, self.estimates = "", dict[int, float]()  # The display adds to those.
-        trackers.start(run.job.accelerator, run.settings, run.folder, run.stack)
+        trackers.start(run.job.accelerator, run.settings, run.folder, run.on_exit)
         # What a killed run showed beyond its checkpoint goes, so that no step stands twice.
         self.board = SummaryWriter(str(run.folder / BOARD), purge_step=run.step + 1)
-        run.stack.callback(self.close)
+        run.on_exit.callback(self.close)
         path = run.folder / SAMPLES
         samples = path.read_bytes() if path.exists() else b""
-        # The first release wrote no such file, so one in its runs may be the user's own.
+        # A file that does not begin as ours do is the user's own.
         self.keeps_samples = not samples or bool(SAMPLE_HEADING.match(samples))
         undone = [m.start() for m in SAMPLE_HEADING.finditer(samples) if int(m[1]) > run.step]
         if self.keeps_samples and undone:
@@ -144,8 +157,6 @@ class Recorder:
         self.board.flush()
 
     def plot(self) -> None:
-        from analysis.plots import plot_run
-
         folder, others = self.run.folder, self.run.record.get("yardsticks", {})
         try:
             if lines := read_log(folder):

@@ -16,14 +16,15 @@ from typing import Any
 import psutil
 import torch
 
-from analysis.provenance import describe_machine
 from benchmarks.measure import table
-from configs.settings import Device, Settings, parse
-from data.messages import ROOT, UserError, command, note
-from runtime import machine
+from common.messages import ROOT, UserError, command, note
+from configs.flags import parse
+from configs.settings import Device, Settings
+from runtime import machine, memory
 from runtime.store.checkpoint import NAMES
+from runtime.store.folder import read_record
 from runtime.store.options import choose_settings, parse_given
-from runtime.store.run import read_record
+from runtime.store.provenance import describe_machine
 from train import train
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
@@ -46,10 +47,13 @@ class Flags:
 
 def plan(device: str, run: Path) -> Settings:
     """The 124M preset on the default text. A small card takes what it fits at a time as a step."""
-    flags = f"--config gpu-124m --device {device} --log-every 999 {SMALL * (device == 'cpu')}"
-    flags += " --compile on" * (device != "mps")
+    flags = f"--config gpu-124m --device {device} --log-every 999"
+    if device == "cpu":
+        flags += f" {SMALL}"
+    if device != "mps":
+        flags += " --compile on"
     settings, _ = choose_settings(parse_given([*flags.split(), "--out", str(run)]) | {"data": ()})
-    rows = machine.micro_batch_size(settings, settings.model_config(), 1)
+    rows = memory.micro_batch_size(settings, settings.model_config(), 1)
     batch_size = settings.batch_size if machine.peak_flops(device) else rows
     return replace(settings, batch_size=batch_size, micro_batch_size=rows)
 
@@ -80,8 +84,10 @@ def ours(run: Path, device: str) -> dict[str, Any]:
 
     def on_step(step: int, figures: object) -> None:
         graphs.append(counters["stats"]["unique_graphs"])
-        if step in (2, 3):
-            profiler.start() if step == 2 else profiler.stop()
+        if step == 2:
+            profiler.start()
+        if step == 3:
+            profiler.stop()
         clock(step)
 
     with suppress(StopIteration):
@@ -130,8 +136,12 @@ def theirs(run: Path, device: str) -> dict[str, Any]:
     return clock.figures | {"flops_per_token": config.flops_per_token}
 
 
+def count_gpus(device: str) -> int:
+    return torch.cuda.device_count() if device == "cuda" else 0
+
+
 def untested(device: str) -> list[str]:
-    gpus = torch.cuda.device_count() * (device == "cuda")
+    gpus = count_gpus(device)
     gaps = {
         "DDP and NCCL between GPUs, which need two of them": gpus < 2,
         "any GPU, since this ran on the CPU": device == "cpu",
@@ -227,9 +237,7 @@ def main(argv: list[str]) -> None:
             outputs[part] = run_part(
                 part, flags.device, Path(folder), start + end * patience - time.monotonic()
             )
-    described = describe_machine(
-        flags.device, max(1, torch.cuda.device_count() * (flags.device == "cuda"))
-    )
+    described = describe_machine(flags.device, max(1, count_gpus(device)))
     system = f"Python {platform.python_version()}, {platform.platform()}, CUDA {torch.version.cuda}"
     head = "\n".join(
         [*described.values(), system, f"took {time.monotonic() - start:.0f} s", *untested(device)]

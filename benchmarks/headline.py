@@ -17,11 +17,12 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, in_own_process, matmul_rate, seconds, table
-from configs.settings import parse_known
-from data.messages import ROOT
+from common.messages import ROOT
+from configs.flags import parse_known
 from eval import Flags as EvalFlags
 from eval import evaluate
-from runtime.store.run import read_log, read_run_settings
+from runtime.store.folder import read_run_settings
+from runtime.store.metrics import read_log
 
 FIRST_SEED = 200  # No preset or rule was tuned on a seed from here on.
 

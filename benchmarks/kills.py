@@ -15,8 +15,9 @@ import torch
 
 import train
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.folder import saved_step
+from runtime.store.metrics import read_log
 from runtime.store.options import read_options
-from runtime.store.run import read_log, saved_step
 
 FLAGS = (
     "--max-bytes 100000 --val-bytes 1000 --vocab-size 512 --dim 96 --layers 2 --context 32 "

@@ -50,7 +50,7 @@ def _take_turns(work: Callable[..., object], pipe: Connection) -> None:
     pipe.send(work(turns=Turns(pipe)))
 
 
-def in_turns(works: dict[str, Callable[..., T]]) -> dict[str, T]:
+def in_turns(works: Mapping[str, Callable[..., T]]) -> dict[str, T]:
     """Call each with `turns=` in a process of its own, so that a noisy machine slows all alike."""
     context, results = multiprocessing.get_context("spawn"), {}
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.measure import describe_machine, table
-from data.messages import ROOT
+from common.messages import ROOT
 from data.text import standard_library
 
 LAYOUTS = "one file", "one line", "many files"
@@ -36,7 +36,8 @@ def write_text(folder: Path, layout: str, megabytes: int) -> None:
     left, letters = megabytes * 10**6, string.ascii_lowercase
     for repeat in count():
         changes = str.maketrans(letters, letters[repeat:] + letters[:repeat])
-        changes |= {ord("\n"): ord(" ")} if layout == "one line" else {}
+        if layout == "one line":
+            changes[ord("\n")] = ord(" ")
         for number, source in enumerate(standard_library()):
             name = f"{repeat}-{number}.txt" if layout == "many files" else "all.txt"
             with (folder / name).open("ab") as file:

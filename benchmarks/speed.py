@@ -27,12 +27,14 @@ from benchmarks.measure import (
     peak_megabytes,
     table,
 )
-from configs.settings import Device, parse
-from data.messages import command, note
+from common.messages import command, note
+from configs.flags import parse
+from configs.settings import Device
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.folder import read_run_settings
+from runtime.store.metrics import OnStep
 from runtime.store.options import choose_settings, parse_given
-from runtime.store.run import OnStep, read_run_settings
 from sample import stream
 from train import train
 
@@ -216,11 +218,14 @@ def main(argv: list[str]) -> None:
         "decode llama.cpp": "decode 1 sample",
     }
     formats = {"tokens_per_s": ",.0f", "of_matmul": ".0%", "peak_mb": ",.0f", "ratio": ".2f"}
-    formats = ({"mfu": ".1%"} if peak else {}) | formats
+    if peak:
+        formats = {"mfu": ".1%"} | formats
     lines = [["", *formats, "against"]]
     for name, row in rows.items():
         if flops := row.get("flops_per_s"):
-            row |= {"of_matmul": flops / rate} | ({"mfu": flops / peak} if peak else {})
+            row["of_matmul"] = flops / rate
+            if peak:
+                row["mfu"] = flops / peak
         if name in baselines:
             row["ratio"] = row["tokens_per_s"] / rows[baselines[name]]["tokens_per_s"]
         cells = [format(row[key], form) if key in row else "" for key, form in formats.items()]

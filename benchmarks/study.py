@@ -21,9 +21,9 @@ from analysis.comparing.statistics import ALPHA, Paired, verdict_of
 from analysis.plots import COLOURS, save_figure, tidy
 from benchmarks import study_cells
 from benchmarks.study_cells import CELLS, FFN_CELLS, IDEA_CELLS, MARGIN, Cell
-from configs.settings import parse
-from data.files import write_whole
-from data.messages import ROOT, UserError, command
+from common.files import write_whole
+from common.messages import ROOT, UserError, command
+from configs.flags import parse
 
 NAMES = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "relu2": "ReLU²"}
 # A table's intervals share the 5% (Bonferroni), whether or not all of its cells have been trained.

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from analysis.comparing.report import RESULTS
-from data.messages import ROOT, UserError
+from common.messages import ROOT, UserError
 
 MARGIN = 0.01  # nats a token, within which two variants count as equal
 

@@ -17,21 +17,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import numpy as np
 import tomli_w
 import tyro
 
-from data.files import RECORD
-from data.messages import UserError, hide_secrets, listed
+from common.messages import UserError, hide_secrets, listed
 from model import FFNS, ModelConfig, ffn_width
 
-T = TypeVar("T")
 PRESETS = Path(__file__).parent
 LIMITS = {"least": operator.ge, "above": operator.gt, "most": operator.le, "below": operator.lt}
-LISTS = "--data", "--val-data", "--log-with", "--lrs"  # flags whose repeats add up
-MAY_BE_EMPTY = "--prompt", "--system"
 Values = dict[str, Any]  # some settings, by name
 Device = Literal["auto", "cuda", "mps", "cpu"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
@@ -69,7 +64,7 @@ class Settings(ModelConfig):
     """Use one matrix for the embedding and the output layer."""
     rope_theta: float = limited(ModelConfig.rope_theta, above=0, most=1e30)
     """The base of RoPE's wavelengths."""
-    norm_eps: tyro.conf.Suppress[float] = ModelConfig.norm_eps  # It is no flag.
+    norm_eps: float = ModelConfig.norm_eps  # It is no flag.
     ffn_multiplier: float = limited(1.0, above=0, most=100)
     """Scales the FFN's width before rounding, as in LLaMA."""
     multiple_of: int | None = limited(None, least=1, most=2**20)
@@ -141,7 +136,7 @@ class Settings(ModelConfig):
     negatives: int = limited(0, least=0)
     """Train with a sampled softmax, over the batch's targets and this many random other tokens.
     0 scores the whole vocabulary, as evaluation always does."""
-    seed: int = limited(0, least=0)
+    seed: int = limited(0, least=0, below=2**64)
     """Decides the initial weights, the batches, the negatives and the dropout."""
     init_from: str | None = None
     """Fine-tune this run, checkpoint folder or Hub model, keeping its shape and tokenizer."""
@@ -177,6 +172,8 @@ class Settings(ModelConfig):
     allow_future: bool = False
     """Train an edited model even though a position can see the tokens after it."""
 
+    origin: str = field(default="", compare=False)  # Where the values are from. It is no flag.
+
     @property
     def width(self) -> int:
         usual = ffn_width(self.dim, self.gated, self.ffn_multiplier, self.multiple_of)
@@ -196,12 +193,6 @@ class Settings(ModelConfig):
         """With no more steps than --max-epochs allows."""
         most = (self.max_epochs or math.inf) * epoch_tokens / (self.batch_size * self.context)
         return replace(self, steps=math.ceil(min(self.steps, most)), max_epochs=None)
-
-    def share_done(self, step: int) -> float:
-        """How far the run is after a step, from 0 to 1. `milestones` cut it into equal parts."""
-        ends = [0, *(self.milestones or [self.steps])]
-        stretched = step * ends[-1] / self.steps  # A resume may have raised --steps.
-        return float(np.interp(stretched, ends, np.linspace(0, 1, len(ends))))
 
     def model_config(self, **changes: Any) -> ModelConfig:
         values = {f.name: getattr(self, f.name) for f in fields(ModelConfig)}
@@ -224,20 +215,23 @@ class Settings(ModelConfig):
         """Without `out` and `minutes`, so that the file repeats these steps in a new folder."""
         values = replace(self, out=None, minutes=None).shown()
         del values["dry_run"], values["prepare_only"]
-        # TOML has no null, so None is left out where it is the default, and else spelt.
-        kept = {
-            n: v for n, v in values.items() if v is not None or getattr(Settings, n) is not None
-        }
-        return tomli_w.dumps({n: "None" if v is None else v for n, v in kept.items()})
+        kept = {}
+        for name, value in values.items():
+            if value is not None:
+                kept[name] = value
+            elif getattr(Settings, name) is not None:  # TOML has no null, so it is spelt out.
+                kept[name] = "None"
+        return tomli_w.dumps(kept)
 
     def check_values(self) -> None:
         """Check each setting on its own."""
         names = [*Settings.__annotations__, "config", "resume"]
-        for name in ModelConfig.__annotations__.keys() & names[names.index("ffn_multiplier") :]:
-            raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
+        for name in names[names.index("ffn_multiplier") :]:  # Those before it are the model's.
+            if name in ModelConfig.__annotations__:
+                raise UserError(f"rename ModelConfig.{name} in model.py: {flag(name)} is taken")
         check_limits(self)
-        for name, value in vars(self).items():
-            for text in value if isinstance(value, tuple) else [value]:
+        for name in TYPES:
+            for text in as_tuple(getattr(self, name)):
                 if text == "" and name not in ADDED:
                     raise UserError(f"{flag(name)} cannot be empty")
                 if isinstance(text, str) and re.search("[\0\ud800-\udfff]", text):
@@ -272,7 +266,8 @@ class Settings(ModelConfig):
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
 
 
-TYPES = {name: kind for name, kind in typing.get_type_hints(Settings).items() if name != "norm_eps"}
+TYPES = typing.get_type_hints(Settings)
+del TYPES["norm_eps"], TYPES["origin"]
 ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by an edit of model.py
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "keep_marker", "encoding", "max_bytes"}
@@ -296,6 +291,11 @@ def check_limits(values: Any) -> None:
                 raise UserError(f"{flag(each.name)} must be {rule} {limit}, not {value}")
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """A setting's values, whether it has several or one."""
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -310,60 +310,20 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _gathered(argv: list[str]) -> list[str]:
-    """`--data a --data b` is `--data a b`. An empty value comes from an unset variable."""
-    groups: dict[object, list[str]] = {"": (words := [])}
-    for number, word in enumerate(argv):
-        name, is_joined, value = word.partition("=") if word.startswith("--") else ("", "", word)
-        if name.replace("_", "-") in LISTS:
-            words = groups.setdefault(name.replace("_", "-"), [name])
-            words += [value] * bool(is_joined)
-        else:
-            words = groups.setdefault(number, []) if name else words
-            words.append(word)
-        if not value and (is_joined or not name) and not words[0].startswith(MAY_BE_EMPTY):
-            raise UserError(f"{words[0].rstrip('=') or 'an argument'} cannot be empty")
-    if groups.get("--data") == ["--data"]:
-        raise UserError("--data cannot be empty")
-    return [word for words in groups.values() for word in words]
-
-
-def parse_known(kind: type[T], argv: list[str], **options: Any) -> tuple[T, list[str]]:
-    """A dataclass from a command's flags, and the arguments that are left over."""
-    config = [tyro.conf.OmitArgPrefixes, tyro.conf.HelptextFromCommentsOff]
-    if {"-h", "--help"} & set(argv):  # The help leaves out that None can be typed.
-        config.append(tyro.conf.DisallowNone)
-    return tyro.cli(kind, args=_gathered(argv), config=config, return_unknown_args=True, **options)
-
-
-def parse(kind: type[T], argv: list[str], **options: Any) -> T:
-    result, unknown = parse_known(kind, argv, **options)
-    if unknown:
-        hint = suggestion(unknown[0], map(flag, kind.__annotations__)) or "; --help lists the flags"
-        raise UserError(f"unknown argument {unknown[0]}{hint}")
-    return result
-
-
 def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def read_config(name: str | Path) -> dict[str, Any]:
-    """The values in a preset or a TOML file, checked against the settings' names and types."""
-    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
+def read_preset(name: str) -> Values:
+    path = PRESETS / f"{name}.toml"
     return convert_types(read_toml(path), path)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Values:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
-    if "fast" in values or path.with_name(RECORD).exists():  # A stored run keeps its split.
-        values.setdefault("hold_out", "by-position")
-    values.pop("fast", None)  # Stored configs have it. It never changed a result.
     return {key.replace("-", "_"): value for key, value in values.items()}
 
 
@@ -386,8 +346,7 @@ def _convert(value: Any, kind: Any) -> Any:
         value = None if value == "None" else value
         return value if type(value) in inner else _convert(value, inner[0])
     if family is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, inner[0]) for item in items)
+        return tuple(_convert(item, inner[0]) for item in as_tuple(value))
     if family is Literal:
         if value not in inner:
             raise TypeError(f"one of {listed(inner)}")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+ALL = slice(None)
 
 
 @dataclass
@@ -43,15 +44,15 @@ class Tokens:
         ids = np.frombuffer(self.file.read(count * self.dtype.itemsize), self.dtype).astype("i8")
         return ids if len(ids) == count else np.concatenate([ids, self.read(0, count - len(ids))])
 
-    def batch(self, step: int, batch_size: int, context: int, seed: int) -> Ids:
-        """A step's inputs and targets, (2, batch_size, context). A target is the next token.
+    def batch(self, step: int, batch_size: int, context: int, seed: int, part: slice = ALL) -> Ids:
+        """A step's inputs and targets, (2, batch_size, context), or a `part` of their rows.
 
         Each epoch cuts the text into windows from a new offset, and takes them in a new order. All
         of that follows from the seed, so a step's batch is the same on any hardware, and after a
         resume.
         """
         windows, rows = self.count // context, []
-        for row in range((step - 1) * batch_size, step * batch_size):
+        for row in range((step - 1) * batch_size, step * batch_size)[part]:
             epoch, index = divmod(row, windows)
             rng = random.Random(f"{seed} {epoch}")
             start = rng.randrange(self.count) + context * shuffle(index, windows, rng)
@@ -62,7 +63,10 @@ class Tokens:
     def in_order(self, context: int, rows: int, share: slice) -> Iterator[Ids]:
         """A share of the batches that together make every token but the first a target once."""
         whole, rest = divmod(self.count - 1, context)
-        for first in [*range(0, whole, rows), *[whole] * bool(rest)][share]:
+        firsts = list(range(0, whole, rows))
+        if rest:  # The text's end is a shorter batch of its own.
+            firsts.append(whole)
+        for first in firsts[share]:
             shape = (min(rows, whole - first), context) if first < whole else (1, rest)
             ids = self.read(first * context, math.prod(shape) + 1)
             yield np.stack([ids[:-1], ids[1:]]).reshape(2, *shape)

@@ -7,9 +7,9 @@ from typing import Any
 
 import sentencepiece
 
-from data.files import RECORD, is_hub_name, parsing, read_json
+from common.files import RECORD, is_hub_name, parsing, read_json
+from common.messages import UserError, note_once
 from data.hub import download
-from data.messages import UserError, note_once
 from data.published import PublishedTokenizer
 from data.text import MARKER
 from data.tokenizer import CONFIG, GENERATION, SPACE, TEMPLATE, Tokenizer
@@ -35,15 +35,19 @@ def borrow(path: Path) -> Tokenizer:
     """It is stored as a plain tokenizer.json, which adds no tokens to a text and names no code."""
     import tokenizers
 
-    if (
-        path.is_dir()
-        and not (path := next(filter(Path.exists, map(path.joinpath, MODELS)), path)).is_file()
-    ):
-        raise UserError(f"{path} has no tokenizer.json and no sentencepiece tokenizer.model")
-    beside = {name: path.with_name(name) for name in FILES if path.name in MODELS}
+    if path.is_dir():
+        found = [path / name for name in MODELS if (path / name).is_file()]
+        if not found:
+            raise UserError(f"{path} has no tokenizer.json and no sentencepiece tokenizer.model")
+        path = found[0]
+    beside = {}  # Only a file with a usual name belongs with those beside it.
+    if path.name in MODELS:
+        beside = {name: path.with_name(name) for name in FILES if path.with_name(name).exists()}
     stored: dict[str, Any] = {}
-    for file in filter(Path.exists, (beside[name] for name in SETTINGS if beside)):
-        stored |= {name: value for name, value in read_json(file).items() if value is not None}
+    for file in SETTINGS:
+        if file in beside:
+            values = read_json(beside[file])
+            stored |= {name: value for name, value in values.items() if value is not None}
     try:
         if path.suffix.lower() == ".json":
             inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -72,10 +76,11 @@ def borrow(path: Path) -> Tokenizer:
     config["eos_token"] = config.get("eos_token") or next(known, MARKER)  # If need be, a new token.
     config["bos_token"] = config.get("bos_token") or config["eos_token"]
     inner.add_special_tokens([config["bos_token"], config["eos_token"]])
-    config |= {"chat_template": stored["chat_template"]} if "chat_template" in stored else {}
+    if "chat_template" in stored:
+        config["chat_template"] = stored["chat_template"]
     whole = json.loads(inner.to_str()) | {"post_processor": None}
     files = {"tokenizer.json": json.dumps(whole).encode(), CONFIG: json.dumps(config).encode()}
-    if beside and beside[TEMPLATE].exists():
+    if TEMPLATE in beside:
         files[TEMPLATE] = beside[TEMPLATE].read_bytes()
     bos, eos = (
         inner.encode(config[f"{n}os_token"], add_special_tokens=False).ids[-1] for n in "be"
@@ -106,14 +111,17 @@ def _from_sentencepiece(path: Path) -> tuple[Any, dict[str, int]]:
         inner = Tokenizer(models.BPE(vocab, merges, **how))
     else:
         inner = Tokenizer(models.Unigram([(p.piece, p.score) for p in pieces], unknown, fallback))
-    steps: list[Any] = (
-        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    )
-    steps += [normalizers.Replace(Regex(r"\A +| +(?= |\z)"), "")] * spec.remove_extra_whitespaces
-    steps += [normalizers.Prepend(" ")] * spec.add_dummy_prefix
-    inner.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    steps: list[Any] = []
     undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    inner.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1)] * spec.add_dummy_prefix)
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +(?= |\z)"), ""))
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+        undo.append(decoders.Strip(" ", 1))
+    inner.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    inner.decoder = decoders.Sequence(undo)
     inner.add_special_tokens([p.piece for p in pieces if p.type in (kinds.CONTROL, kinds.UNKNOWN)])
     # User-defined symbols are never merged or split. Matched here, they would get a space before.
     symbols = [p.piece for p in pieces if p.type == kinds.USER_DEFINED]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import zlib
@@ -14,19 +15,23 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from common.code import code_digest
+from common.files import cache_folder, read_json, replacing, write_whole
+from common.messages import UserError, hide_secrets, note
 from data import text
-from data.files import cache_folder, read_json, replacing, write_whole
-from data.messages import UserError, hide_secrets, note
+from data.readers.sources import Reader
 
 if TYPE_CHECKING:
     from configs.settings import Settings
 
 
 @cache
-def code_digest() -> str:
-    """Of the code that turns text into tokens. It is in every key, so an edit takes effect."""
-    files = sorted(p for p in Path(__file__).parent.rglob("*.py") if p.name != "messages.py")
-    return key([path.read_text("utf-8").replace("from nanoglu.", "from ") for path in files])
+def data_code() -> str:
+    """The digest of the code in data/. It is in every key, so an edit takes effect."""
+    sources = (path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py")))
+    # An installed copy has `nanoglu.` before its imports, and must find the same tokens.
+    plain = (re.sub(r"from nanoglu\.", "from ", source) for source in sources)
+    return key([code_digest(source) for source in plain])
 
 
 def key(*parts: object) -> str:
@@ -91,12 +96,12 @@ class CachedText:
     """One text's files in the cache. Its index is a summary of the text, and is found by the
     sources' names and dates. Every other file is found by a digest of what it was made from."""
 
-    def __init__(self, settings: "Settings", reader: text.Reader, find: Callable, read: Callable):
+    def __init__(self, settings: "Settings", reader: Reader, find: Callable, read: Callable):
         self.settings, self.reader, self.folder = settings, reader, cache_folder()
         self.read_and_split = read
         how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
         options = [*how, settings.split_on, settings.keep_marker, settings.hold_out]
-        options += reader.rules, code_digest()
+        options += reader.rules, data_code()
         # What --prepare-only made is also found by the sources' paths, absolute or relative.
         whole = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
         forms = whole, [[*map(_relative, names)] for names in whole]
@@ -113,13 +118,15 @@ class CachedText:
             loose = [source in reader.loose for source in sources]
             self.key = key(stamps, len(self.train), loose, options)
             # A file written a moment ago may change again within a tick of its disk's clock.
-            self.index_keys = [self.key] * (time.time() - newest / 1e9 > 2)
+            is_settled = time.time() - newest / 1e9 > 2
+            self.index_keys = {self.key} if is_settled else set()
         except text.Missing as error:
             if not (found := [k for k in portable if (self.folder / f"{k}.json").exists()]):
                 raise
-            self.key, self.missing, self.index_keys = found[0], error, portable[:1]
+            self.key, self.missing, self.index_keys = found[0], error, {portable[0]}
             self.notes = [f"{error}, so the tokens are those that --prepare-only made"]
-        self.index_keys += portable * settings.prepare_only
+        if settings.prepare_only:
+            self.index_keys.update(portable)
         self.scratch = self.folder / f"{self.key}.scratch"
 
     @contextmanager
@@ -159,7 +166,9 @@ class CachedText:
         return path
 
     def write_index(self, summary: dict[str, Any]) -> None:
-        for name in set(self.index_keys) - ({self.key} if self.index else set()):
+        for name in self.index_keys:
+            if name == self.key and self.index:  # It is there already.
+                continue
             write_whole(path := self.folder / f"{name}.json", json.dumps(summary), self.scratch)
             _seal(path, _checksum(path))
 

@@ -11,11 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from common.files import cache_folder, is_ids
+from common.messages import UserError, count, few, note, progress
 from data import holdout, text
 from data.batches import Text, Tokens, token_type
-from data.cache import CachedText, code_digest, is_intact, key
-from data.files import cache_folder, is_ids
-from data.messages import UserError, count, few, hide_secrets, note, progress, unescape
+from data.cache import CachedText, data_code, is_intact, key
+from data.chat import packing, template
+from data.gathering import gather
+from data.readers.sources import Reader
+from data.readers.tokens import open_ids
 from data.tokenizer import OwnTokenizer, Tokenizer
 
 if TYPE_CHECKING:
@@ -31,7 +35,7 @@ class Corpus:
     code: str = ""  # the digest of the code that made the token files
     digest: str = ""  # and of the tokenizer that did
     notes: list[str] = field(default_factory=list)  # what was left out, skipped or capped
-    rules: int = text.RULES  # by which the text was read
+    rules: int = Reader.rules  # by which the text was read
     shapes: str = "as the run stored it"  # the files, columns or shapes that were read
 
     @property
@@ -57,104 +61,72 @@ class Corpus:
 
 
 def prepare(
-    settings: "Settings", tokenizer: Tokenizer | None = None, rules: int = text.RULES
+    settings: "Settings", tokenizer: Tokenizer | None = None, reader: Reader | None = None
 ) -> Corpus:
     """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached."""
-    if rules == text.RULES and any(map(is_ids, settings.data + settings.val_data)):
-        from data.readers.tokens import open_ids
-
+    reader = reader or Reader(settings)
+    if reader.reads_ids and any(map(is_ids, settings.data + settings.val_data)):
         return Corpus(**open_ids(settings, tokenizer))
-    reader = choose_reader(settings, rules)
     with CachedText(settings, reader, find_sources, read_and_split).locked() as cache:
         summary = cache.index or cache.read  # The text is read only if the cache lacks something.
         texts = {name: Text(**values) for name, values in summary["texts"].items()}
         if tokenizer is None:
             size = settings.tokens_to_learn(texts["train"].size)
             kind = "chars" if settings.tokenizer == "chars" else size
-            name = f"{key(texts['train'].digest, kind, code_digest())}.model"
+            name = f"{key(texts['train'].digest, kind, data_code())}.model"
             source = cache.scratch / "train"
             path = cache.get(name, lambda to: to.write_bytes(train_tokenizer(source, kind).model))
             tokenizer = OwnTokenizer(path.read_bytes())
         notes, write = cache.notes + summary["notes"], tokenize
         if chats := bool(summary["conversations"]):
-            from data.chat import packing, template
-
             tokenizer, write = template.for_conversations(tokenizer), packing.tokenize
-        paths = [_token_file(t, tokenizer, chats, code_digest()) for t in texts.values()]
+        paths = [_token_file(t, tokenizer, chats, data_code()) for t in texts.values()]
         for part, path in zip(texts, paths, strict=True):
             cache.get(path.name, partial(write, cache.scratch / part, tokenizer))
         cache.write_index(summary)
-    notes += template.describe_ignored(tokenizer, summary["messages"]) if chats else []
+    if chats:
+        notes += template.describe_ignored(tokenizer, summary["messages"])
     train, val = map(partial(_open, tokenizer, chats), paths, texts.values())
-    origin = code_digest(), tokenizer.digest, notes, rules, summary["shapes"]
+    origin = data_code(), tokenizer.digest, notes, reader.rules, summary["shapes"]
     return Corpus(tokenizer, train, val, chats, *origin)
 
 
-def prepare_again(
-    settings: "Settings", tokenizer: Tokenizer | None, record: dict[str, Any], reread: bool = False
-) -> Corpus:
-    """The corpus of the run whose run.json is `record`. While it is cached, no text is read."""
-    rules, code = record.get("reader", 1), record.get("data_code", "")
+def find_cached(tokenizer: Tokenizer, record: dict[str, Any]) -> Corpus | None:
+    """The corpus of the run whose run.json is `record`, if the cache still has its tokens."""
     texts = [Text(**values) for values in record["texts"].values()]
-    chats = record.get("conversations", rules == 3)
-    if tokenizer and not reread:  # The record has its digest from before a checkpoint added BOS.
-        digest = record.get("tokenizer") or tokenizer.digest
-        paths = [_token_file(t, tokenizer, chats, code, digest) for t in texts]
-        if all(map(is_intact, paths)):
-            train, val = map(partial(_open, tokenizer, chats), paths, texts)
-            return Corpus(tokenizer, train, val, chats, code, digest, rules=rules)
-    corpus = prepare(settings, tokenizer, rules)
-    if corpus.chats and rules == 2 and (not tokenizer or tokenizer.template):
-        note("this run began under an earlier reading of conversations, so its scores may shift")
-        return corpus
-    for name, before in record["texts"].items():
-        if before != (now := corpus.texts[name]):
-            names = settings.val_data if name == "held-out" and settings.val_data else settings.data
-            origin = few([*map(hide_secrets, names)]) or "the standard library"
-            form = "of size {size:,} in {documents:,} documents (hash {digest:.8})"
-            raise UserError(
-                f"the {name} text from {origin} has changed: it was {form.format(**before)} and is "
-                f"{form.format(**now)}; to train on other text, start a new run with --init-from"
-            )
-    return corpus
+    chats, code = record["conversations"], record["data_code"]
+    digest = record.get("tokenizer") or tokenizer.digest  # from before a checkpoint added BOS
+    paths = [_token_file(content, tokenizer, chats, code, digest) for content in texts]
+    if not all(map(is_intact, paths)):
+        return None
+    train, val = map(partial(_open, tokenizer, chats), paths, texts)
+    return Corpus(tokenizer, train, val, chats, code, digest, rules=record["reader"])
 
 
 def _token_file(
     content: Text, tokenizer: Tokenizer, chats: bool, code: str, digest: str | None = None
 ) -> Path:
     vocabulary: list[object] = [digest or tokenizer.digest, tokenizer.bos, tokenizer.eos]
-    vocabulary += [tokenizer.template, tokenizer.ends, "in segments"] * chats
-    return cache_folder() / f"{key(content.digest, vocabulary, *filter(None, [code]))}.tokens"
+    if chats:
+        vocabulary += [tokenizer.template, tokenizer.ends, "in segments"]
+    parts = [content.digest, vocabulary]
+    if code:
+        parts.append(code)
+    return cache_folder() / f"{key(*parts)}.tokens"
 
 
 def _open(tokenizer: Tokenizer, chats: bool, path: Path, content: Text) -> Tokens:
     if chats:
-        from data.chat.packing import Packed
-
-        return Packed(path, content)
+        return packing.Packed(path, content)
     return Tokens(path, tokenizer.size, content)
 
 
-def choose_reader(settings: "Settings", rules: int = text.RULES) -> text.Reader:
-    marker = unescape(settings.split_on or "")
-    how = settings.encoding, settings.text_field, marker, settings.keep_marker, rules
-    if all(map(text.is_plain, settings.data + settings.val_data)) and not settings.text_field:
-        return text.Reader(*how)
-    from data.readers.sources import AnyReader
-
-    return AnyReader(*how)
-
-
-def find_sources(settings: "Settings", reader: text.Reader) -> tuple[list, list, list[str]]:
+def find_sources(settings: "Settings", reader: Reader) -> tuple[list, list, list[str]]:
     """The sources of the training text, those of --val-data, and notes on them."""
-
-    def identity(source: text.Source) -> object:
-        return source.resolve() if isinstance(source, Path) and reader.rules > 1 else source
-
     named, val = reader.find(settings.data), reader.find(settings.val_data)
     reader.check(named + val)
-    held, notes = set(map(identity, val)), reader.take_notes()
-    train = [source for source in named if not held or identity(source) not in held]
+    held, notes = set(map(reader.identity, val)), reader.take_notes()
+    train = [source for source in named if not held or reader.identity(source) not in held]
     if named and not train:
         return named, [], [*notes, "--val-data is all of --data, so a part of that is held out"]
     if shared := len(named) - len(train):
@@ -163,19 +135,19 @@ def find_sources(settings: "Settings", reader: text.Reader) -> tuple[list, list,
 
 
 def read_and_split(
-    train: list, val: list, settings: "Settings", reader: text.Reader, folder: Path
+    train: list, val: list, settings: "Settings", reader: Reader, folder: Path
 ) -> dict[str, Any]:
     """Write the texts `train` and `val` in a folder, and return a summary of them."""
     kept, held, cap, notes = folder / "train", folder / "val", settings.val_bytes, []
-    given = text.gather(reader, val, cap, folder / "given") if val else None
+    given = gather(reader, val, cap, folder / "given") if val else None
     reader.shapes.clear()
-    whole = text.gather(reader, train, settings.max_bytes, folder / "whole")
+    whole = gather(reader, train, settings.max_bytes, folder / "whole")
     by_content = settings.hold_out == "by-content"
     if given:
         holdout.split(given, [], held, kept)
         holdout.split(whole, [], kept, folder / "nothing", mixing=by_content)
         capped, unseen = given.capped, holdout.without_shared(held.read_bytes(), kept)
-    if given and (by_content or reader.rules == text.RULES) and len(unseen) < 0.05 * given.size:
+    if given and (by_content or reader.distrusts_val_data) and len(unseen) < 0.05 * given.size:
         given = None
         notes.append("--val-data is a copy of text in --data, so a part of --data is held out")
     if not given:
@@ -193,17 +165,21 @@ def read_and_split(
             held.write_bytes(unseen)
             fate = "so that part is not scored"
         notes.append(f"{share:.1%} of the held-out text is also in the training text, {fate}")
-    skipped = whole.skipped + (given.skipped if given else 0)
-    unread = f"; nothing was read of {few(whole.unread)}" * bool(whole.unread)
-    remarks = {
-        f"skipped {count(skipped, 'empty document')}": skipped,
-        f"stopped reading at --max-bytes {settings.max_bytes}{unread}": whole.capped,
-        f"held-out text is capped at --val-bytes {cap}": capped,
-    }
+    skipped, conversations = whole.skipped, whole.conversations
+    if given:
+        skipped, conversations = skipped + given.skipped, conversations + given.conversations
+    remarks = reader.take_notes()
+    if skipped:
+        remarks.append(f"skipped {count(skipped, 'empty document')}")
+    if whole.capped:
+        unread = f"; nothing was read of {few(whole.unread)}" if whole.unread else ""
+        remarks.append(f"stopped reading at --max-bytes {settings.max_bytes}{unread}")
+    if capped:
+        remarks.append(f"held-out text is capped at --val-bytes {cap}")
     return reader.summary() | {
         "texts": {path.name: asdict(text.describe(path)) for path in (kept, held)},
-        "notes": [*reader.take_notes(), *filter(remarks.get, remarks), *notes],
-        "conversations": whole.conversations + (given.conversations if given else 0),
+        "notes": remarks + notes,
+        "conversations": conversations,
     }
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data.text import BOUNDARY, CHUNK, MANY_DOCUMENTS, Gathered
+from data.gathering import Gathered
+from data.text import BOUNDARY, CHUNK, MANY_DOCUMENTS
 
 HELD_OUT = 0.1
 WHOLE, PASSAGE = 4096, 1024  # bytes; a longer document is cut into passages of about the second
@@ -73,9 +74,11 @@ def by_content(gathered: Gathered, cap: int) -> tuple[list[Span], bool]:
     limit, lowest, copies = HELD_OUT, math.inf, list[tuple[int, int, bool]]()
     for crc, start, end, is_talk in _units(gathered):
         share = (crc * 0x9E3779B97F4A7C15 % 2**64) / 2**64  # A CRC alone keeps patterns of rows.
-        share += is_talk and end - start > 4 * WHOLE  # So long a one would be most of the score.
-        if share <= lowest:
-            lowest, copies = share, copies if share == lowest else []
+        if is_talk and end - start > 4 * WHOLE:  # So long a one would be most of the score.
+            share += 1
+        if share < lowest:
+            lowest, copies = share, []
+        if share == lowest:
             copies.append((start, end, is_talk))
         if share < limit:
             heapq.heappush(heap, (-share, start, end))
@@ -111,7 +114,8 @@ def by_position(gathered: Gathered, cap: int) -> tuple[list[Span], bool]:
         elif taken + held > budget:  # A short document is never cut.
             held = 0 if length <= least else max(0, budget - taken)
         taken += held
-        spans += [(seen - held, seen)] * bool(held)
+        if held:
+            spans.append((seen - held, seen))
     return spans, budget < tenth
 
 
@@ -176,6 +180,7 @@ def without_shared(held: bytes, train: Path) -> bytes:
             text = b"".join(
                 line[0] for line in lines if is_clean(start + line.start(), start + line.end())
             )
-        kept += [BOUNDARY + text] * bool(text.strip())
+        if text.strip():
+            kept.append(BOUNDARY + text)
         start += len(document) + 1
     return b"".join(kept)

@@ -4,11 +4,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NamedTuple
 
+from common.files import is_ids
+from common.messages import UserError
 from data import holdout, text
 from data.chat.conversations import messages_of
-from data.corpus import choose_reader, find_sources, prepare, train_tokenizer
-from data.files import is_ids
-from data.messages import UserError
+from data.corpus import find_sources, prepare, train_tokenizer
+from data.gathering import gather
+from data.readers.sources import Reader
 from data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -34,16 +36,18 @@ def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
         return Preview(
             corpus.shapes, shown, corpus.notes, corpus.train.count, True, corpus.tokenizer.size
         )
-    reader = choose_reader(settings)
+    reader = Reader(settings)
     found, _, notes = find_sources(settings, reader)
     limit = LOCAL if all(map(reader.local_files, found)) else REMOTE
     cap = min(settings.max_bytes or limit, limit)
     with TemporaryDirectory() as folder:
         head, kept = Path(folder, "head"), Path(folder, "kept")
-        read = text.gather(reader, found, cap, head)
+        read = gather(reader, found, cap, head)
         with head.open("rb") as file:
             first = file.read(min(abs(list(read.lengths())[0]), SAMPLE))
-        spans = [] if settings.val_data else holdout.by_content(read, settings.val_bytes)[0]
+        spans: list[holdout.Span] = []
+        if not settings.val_data:
+            spans, _ = holdout.by_content(read, settings.val_bytes)
         holdout.split(read, spans, kept, Path(folder, "held"))
         size = text.describe(kept).size
         if not size:

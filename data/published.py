@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from data.messages import UserError
+from common.messages import UserError
 from data.tokenizer import CONFIG, Tokenizer
 
 OURS = b'{"version": "1.0", "added_tokens": [{"id": 0, "content": "<unk>", "special": true'
@@ -70,10 +70,13 @@ class PublishedTokenizer(Tokenizer):
     def encode_segments(self, texts: list[list[str]]) -> list[list[list[int]]]:
         # Some tokenizers put a space before their input, which only a text's first segment may get.
         # The others go after a NUL, which takes that space and merges with nothing.
-        led = ["\0" * bool(n) + segment for text in texts for n, segment in enumerate(text)]
+        led = [f"\0{segment}" if n else segment for text in texts for n, segment in enumerate(text)]
         lead, *encoded = self.inner.encode_batch_fast(["\0", *led], add_special_tokens=False)
-        each = iter(encoded)
-        return [[next(each).ids[len(lead) * bool(n) :] for n in range(len(text))] for text in texts]
+        each, found = iter(encoded), []
+        for text in texts:
+            segments = [next(each).ids for _ in text]
+            found.append(segments[:1] + [ids[len(lead) :] for ids in segments[1:]])
+        return found
 
     def piece(self, token: int) -> str:
         return self.inner.id_to_token(token) or ""

@@ -12,7 +12,7 @@ from typing import Any
 
 import sentencepiece
 
-from data.files import cores
+from common.files import cores
 
 SPACE = "\u2581"  # how sentencepiece writes a space
 RESERVED = 2 + 256  # <unk>, </s> and the bytes

@@ -32,7 +32,7 @@ def __dir__() -> list[str]:
 def _use_clone(root: Path) -> None:
     """Import the clone's files under their plain names, and offer them under `nanoglu.` too."""
     sys.path.append(str(root))
-    for name in "model", "train", "sample", "analysis", "configs", "data", "runtime":
+    for name in "model", "train", "sample", "analysis", "common", "configs", "data", "runtime":
         origin = getattr(importlib.util.find_spec(name), "origin", None)
         if origin and root not in Path(origin).resolve().parents[:2]:
             raise ImportError(
@@ -44,7 +44,8 @@ def _use_clone(root: Path) -> None:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in ("model", "train", "sample", "data", "runtime"):
             sys.modules[f"nanoglu.{name}"] = module
-            globals().update({} if "." in name else {name: module})
+            if "." not in name:
+                globals()[name] = module
 
 
 if CLONE:

@@ -17,21 +17,21 @@ from analysis.comparing.report import RESULTS
 from analysis.comparing.variants import as_flags
 from analysis.inspection import inspect
 from analysis.page import Page, make_page
-from analysis.scoring import score
 from analysis.summary import describe_without_training
+from common.files import read_json
+from common.messages import UserError
 from configs.settings import Settings, convert_types
 from data.batches import Tokens
 from data.corpus import tokenize
-from data.files import read_json
-from data.messages import UserError
 from data.text import BOUNDARY, describe
 from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
 from runtime.chat import encode_chat
+from runtime.evaluation import score
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
+from runtime.store.metrics import Line, OnStep, read_log
 from runtime.store.options import choose_settings
-from runtime.store.run import Line, OnStep, read_log
 from sample import continue_ids, stream
 from train import train
 
@@ -122,9 +122,16 @@ def fit(
         if settings.dry_run or settings.prepare_only:
             print(describe_without_training(settings))
             return None
-        callback = on_step and (lambda step, figures: figures and on_step(step, figures))
-        folder = train(settings, resuming, callback, model).folder.absolute()
-    return Trained(folder, read_log(folder))
+        run = train(settings, resuming, _when_logged(on_step) if on_step else None, model)
+    return Trained(run.folder.absolute(), read_log(run.folder))
+
+
+def _when_logged(on_step: OnStep) -> OnStep:
+    def call(step: int, figures: Line) -> None:
+        if figures:
+            on_step(step, figures)
+
+    return call
 
 
 def compare(*runs: Place, processes: int = 1, **flags: Any) -> dict[str, Any] | None:

@@ -1,16 +1,15 @@
 """Chatting: a conversation as a prompt, and turn after turn from a terminal."""
 
-import io
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from common.messages import UserError
 from data.chat.conversations import Message
 from data.chat.template import Chat
-from data.messages import UserError, note
 from data.tokenizer import Tokenizer
 from runtime.generation import Sampling
+from runtime.terminal import typed_lines
 
 
 def encode_chat(
@@ -38,22 +37,6 @@ def encode_chat(
     return prompt(max(1, fitting))
 
 
-def typed_lines(first: str) -> Iterator[str]:
-    """`first` unless it is empty, and then the lines of a terminal or a pipe."""
-    if sys.stdin.isatty():
-        note("Type a line at a time. Ctrl-C ends it.")
-    if first:
-        yield first
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        yield line.rstrip("\r\n")
-
-
 def converse(
     answer: Callable[[list[int]], Iterator[str]],
     tokenizer: Tokenizer,
@@ -62,8 +45,12 @@ def converse(
     system: str | None,
 ) -> None:
     """Print an answer to each line of the input. `answer` continues a prompt's tokens."""
-    messages = [{"role": "system", "content": system}] if system else []
-    for line in filter(str.strip, typed_lines(how.prompt.encode(errors="replace").decode())):
+    messages = []
+    if system:
+        messages.append({"role": "system", "content": system})
+    for line in typed_lines(how.prompt.encode(errors="replace").decode()):
+        if not line.strip():
+            continue
         messages.append({"role": "user", "content": line})
         said = ""
         for piece in answer(encode_chat(tokenizer, messages, context, how.max_new_tokens)):

@@ -15,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import model as model_py
-from data.messages import UserError, is_out_of_memory, note_once
+from common.messages import UserError, is_out_of_memory, note_once
+from configs.settings import Settings
+from data.batches import Tokens
 from model import FFNS, KVCache, Llama
+from runtime import machine, memory
 
 MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
 NARROW: dict[str, Any] = {"vocab_size": 64, "dim": 16, "heads": 2, "kv_heads": 1, "ffn_dim": 32}
@@ -56,10 +58,14 @@ def _differs(ours: Tensor, theirs: Tensor) -> Tensor:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Random numbers follow from `seed` in this block, and go on as before after it."""
-    gpus = [device] if device and device.type != "cpu" else []
-    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
-        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed % 2**64)
-        yield
+    if device and device.type != "cpu":
+        with torch.random.fork_rng([device], device_type=device.type):
+            torch.manual_seed(seed)
+            yield
+    else:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            yield
 
 
 @contextmanager
@@ -71,7 +77,9 @@ def probing(model: nn.Module) -> Iterator[None]:
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
     precisions = {switch: switch.fp32_precision for switch in switches}
     # For mixed precision, accelerate replaces `forward` with one that turns autocast on.
-    mixed = {"forward": vars(model).pop("forward")} if "_original_forward" in vars(model) else {}
+    mixed = {}
+    if "_original_forward" in vars(model):
+        mixed["forward"] = vars(model).pop("forward")
     try:
         for switch in switches:
             switch.fp32_precision = "ieee"
@@ -120,6 +128,26 @@ class _WithoutDropout(torch.overrides.TorchFunctionMode):
         return args[0] if is_dropout else func(*args, **kwargs or {})
 
 
+def check_model(model: Llama, settings: Settings, text: Tokens, processes: int) -> None:
+    """Try the model on the beginning of its first batch, and then ask whether it is causal.
+
+    So a `print` or a breakpoint in `forward` meets the real model before any narrow copy.
+    """
+    device = device_of(model)
+    rows = slice(memory.micro_batch_size(settings, model.config, processes))
+    batch = text.batch(1, settings.batch_size, settings.context, settings.seed, rows)
+    inputs = machine.to_device(batch[0], device)
+    with probing(model), machine.autocast(device.type, settings.precision):
+        shape = tuple(model(inputs).shape)
+    if shape[:-1] != inputs.shape:
+        raise UserError(
+            f"for tokens of shape {tuple(inputs.shape)}, the model must give logits of shape "
+            f"(batch, positions, vocabulary), and gives {shape}"
+        )
+    if not settings.allow_future:  # An edit may let a position see its own target.
+        check_causal(narrow(model), settings.context)
+
+
 def check_causal(model: Llama, context: int) -> None:
     """Change a text from some position on. The logits before it must stay as they are."""
 
@@ -143,24 +171,13 @@ def check_causal(model: Llama, context: int) -> None:
                 changed[-1, cut:] = (changed[-1, cut:] + 1) % model.config.vocab_size
                 leaks = _differs(logits(changed, training), before) & before.isfinite().all(-1)
                 if leaks[:cut].any():
+                    mode = " in training mode" if training else ""
                     raise UserError(
-                        f"the model sees the future{' in training mode' * training}: the logits at "
+                        f"the model sees the future{mode}: the logits at "
                         f"position {int(leaks[:cut].nonzero()[-1])} change with the tokens from "
                         f"position {cut} on (counting from 0). Mend model.py, or train it anyway "
                         "with --allow-future"
                     )
-
-
-def check_attention(model: Llama, context: int) -> None:
-    """On a long text `attend` takes torch's kernel, which knows nothing of an edit to the rest."""
-    with probing(model), suppress(TypeError, AttributeError):  # `attend` may be another function.
-        shapes = ((1, heads, min(context, MAX_POSITIONS), 16) for heads in (2, 1, 1))
-        q, k, v = (2 * torch.randn(shape, device=device_of(model)) for shape in shapes)
-        if not close(model_py.attend(q, k, v)[:, :, -8:], model_py.attend(q[:, :, -8:], k, v)):
-            raise UserError(
-                "`attend` in model.py gives a whole text other results than its last positions "
-                "alone. If you have edited it, delete its two lines that call _flash_attention"
-            )
 
 
 def suits_cache(model: Llama, length: int) -> bool:
@@ -224,9 +241,12 @@ def _published_logits(model: Llama, tokens: Tensor) -> Tensor:
 
     table = weights.pop("model.embed_tokens.weight")
     x = table[tokens]
-    for layer in (f"model.layers.{i}" for i in range(config.layers)):
-        h, counts = norm(f"{layer}.input_layernorm", x), (config.heads, *[config.kv_heads] * 2)
-        q, k, v = map(heads, [f"{layer}.self_attn.{n}_proj" for n in "qkv"], [h] * 3, counts)
+    for number in range(config.layers):
+        layer = f"model.layers.{number}"
+        h = norm(f"{layer}.input_layernorm", x)
+        q = heads(f"{layer}.self_attn.q_proj", h, config.heads)
+        k = heads(f"{layer}.self_attn.k_proj", h, config.kv_heads)
+        v = heads(f"{layer}.self_attn.v_proj", h, config.kv_heads)
         h = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         x = x + linear(f"{layer}.self_attn.o_proj", h, config.dim)
         h = norm(f"{layer}.post_attention_layernorm", x)

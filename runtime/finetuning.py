@@ -5,16 +5,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from configs.settings import ADDED, Settings, Values, read_config
+from common.files import RECORD, absolute
+from common.messages import UserError
+from configs.settings import ADDED, Settings, Values, read_preset
 from data.batches import Tokens
-from data.files import RECORD, absolute
-from data.messages import UserError
 from data.tokenizer import OwnTokenizer
 from model import Llama
+from runtime.evaluation import evaluate
 from runtime.optimizer import default_lr
 from runtime.shortcuts import token_vectors
-from runtime.store.checkpoint import SHAPE, Checkpoint, read_metadata
-from runtime.store.run import read_run_settings
+from runtime.store.checkpoint import SHAPE, Checkpoint
+from runtime.store.folder import read_run_settings
+from runtime.store.run import Run
+from runtime.store.tensors import read_metadata
 
 YOUNG = 2000  # steps; a model that has had no more has little to lose by large updates
 
@@ -22,12 +25,13 @@ YOUNG = 2000  # steps; a model that has had no more has little to lose by large 
 def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[Values, Values]:
     """The layer of settings that the model gives, and the one of --config's file above it."""
     start = Checkpoint.open(source)
-    config, base = start.config, read_config("finetune")
+    config, base = start.config, read_preset("finetune")
+    base["origin"] = "the finetune preset"
     context, young = min(base["context"], config.context), False
     if on_default and isinstance(start.tokenizer, OwnTokenizer):  # It goes on much as it began.
         young = read_metadata(start.weight_files()[0]).get("step", YOUNG + 1) <= YOUNG
-        base = read_config("default") | {"embed_init": 0.0, "fit_vocab": False}
-        base["refresh_embedding"] = young
+        base = read_preset("default") | {"embed_init": 0.0, "fit_vocab": False}
+        base |= {"refresh_embedding": young, "origin": "the default preset"}
     base |= {name: getattr(config, name) for name in (*SHAPE, *ADDED, "vocab_size")}
     base["context"] = context
     if (start.folder.resolve().parent / RECORD).exists():  # What it trained on stays unscored.
@@ -51,6 +55,13 @@ def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[
     if young:
         base["lr"] = default_lr(replace(settings, init_from=None))
     return base, file
+
+
+def begin_fine_tuning(run: Run) -> None:
+    """The given weights are the first best/, which the run then has to beat."""
+    run.save_if_best(evaluate(run))
+    if run.settings.refresh_embedding:
+        refresh_from_text(run.model, run.corpus.train, run.settings.tokens, run.settings.seed)
 
 
 @torch.no_grad()

@@ -9,9 +9,9 @@ import torch
 import tyro
 from torch import Tensor
 
+from common.messages import UserError
 from configs.settings import check_limits, limited
 from data.corpus import Corpus
-from data.messages import UserError
 from data.text import MANY_DOCUMENTS
 from data.tokenizer import Tokenizer
 from model import Llama
@@ -86,8 +86,16 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
     return ids or [tokenizer.bos]
 
 
+def ways_to_begin(model: Llama, tokenizer: Tokenizer, how: Sampling) -> tuple[list[Prompt], Tensor]:
+    """The tokens that a sample may begin with, and the log probability of each choice."""
+    ids = encode_prompt(tokenizer, how.prompt)
+    if how.prompt and how.max_new_tokens and (healing := _heal(model, tokenizer, ids)):
+        return healing
+    return [Prompt(ids)], torch.zeros(1)
+
+
 @torch.no_grad()
-def heal(model: Llama, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[Prompt], Tensor] | None:
+def _heal(model: Llama, tokenizer: Tokenizer, ids: list[int]) -> tuple[list[Prompt], Tensor] | None:
     """Token healing: a prompt may end inside what the model knows as one token, as "the " does.
 
     It returns the candidates and the log probability of each, or None if there is nothing to heal.
@@ -140,22 +148,26 @@ class Ending:
         return text[:cut]
 
 
-class Continuation:
+class Sample:
     """The text that one sample adds to its prompt, as its tokens arrive."""
 
-    def __init__(self, tokenizer: Tokenizer, start: Prompt, how: Sampling):
+    def __init__(self, number: int, tokenizer: Tokenizer, start: Prompt, how: Sampling):
+        self.number, self.prompt_ids = number, start.ids
         settled = start.ids[: len(start.ids) - start.healed]
         # Some tokenizers drop the space before a text's first word, so it matters what is shown.
-        self.decode = tokenizer.decoder(settled if how.prompt or settled == [tokenizer.bos] else [])
-        # Healed tokens spell the end of the prompt again, and that much of them is not new. The
-        # last of them goes on beyond it, and arrives through `add` as the first new token.
+        is_shown = bool(how.prompt) or settled == [tokenizer.bos]
+        self.decode = tokenizer.decoder(settled if is_shown else [])
+        # Healed tokens spell the end of the prompt again, and that much of them is not new.
         again = "".join(map(self.decode, start.ids[len(settled) : -1]))
         self.skip = start.typed - len(again)
         self.ending, self.end_tokens = Ending(how.stop), tokenizer.ends
         self.tokens_left = how.max_new_tokens
+        # The last of them goes on beyond the prompt, so it is the first new token.
+        self.first_text = self.add(start.ids[-1]) if start.healed else ""
 
     @property
     def ended(self) -> bool:
+        """Whether it has met a stop string, an end token or `max_new_tokens`."""
         return self.ending.reached or not self.tokens_left
 
     def add(self, token: int) -> str:
@@ -163,3 +175,9 @@ class Continuation:
         text = "" if token in self.end_tokens else self.decode(token)
         text, self.skip = text[self.skip :], max(0, self.skip - len(text))
         return self.ending.feed(text, last=token in self.end_tokens or not self.tokens_left)
+
+
+def grouped_by_length(samples: list[Sample]) -> list[list[Sample]]:
+    """Token healing may give the prompts different lengths, and a batch needs one."""
+    lengths = sorted({len(sample.prompt_ids) for sample in samples})
+    return [[s for s in samples if len(s.prompt_ids) == length] for length in lengths]

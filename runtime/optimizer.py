@@ -1,6 +1,8 @@
 """The learning-rate schedule, and Muon with AdamW as one optimizer. This file needs only torch."""
 
+from bisect import bisect_right
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,12 +21,31 @@ POLYNOMIALS = (
 )
 
 
-def schedule(step: int, settings: "Settings") -> float:
+@dataclass
+class Timetable:
+    """What `schedule` needs of the settings. A run has its own, since --minutes moves its end."""
+
+    steps: int
+    warmup: float
+    decay: float
+    milestones: tuple[int, ...] = ()  # the steps at which equal parts of the schedule end
+
+
+def schedule(step: int, plan: "Settings | Timetable") -> float:
     """The share of the peak learning rate at a step, from 1 to `steps`: up, level, then down."""
-    before, after = settings.share_done(step - 1), settings.share_done(step)  # from 0 to 1
-    rising = after / settings.warmup if settings.warmup else 1.0
-    falling = (1 - before) / settings.decay if settings.decay else 1.0
+    rising = _share_done(step, plan) / plan.warmup if plan.warmup else 1.0
+    falling = (1 - _share_done(step - 1, plan)) / plan.decay if plan.decay else 1.0
     return min(rising, 1.0, falling)
+
+
+def _share_done(step: int, plan: "Settings | Timetable") -> float:
+    """How far a run is after a step, from 0 to 1. Without milestones it is step / steps."""
+    ends = [0, *(plan.milestones or [plan.steps])]
+    stretched = step * ends[-1] / plan.steps  # A resume may have raised --steps.
+    if stretched >= ends[-1]:
+        return 1.0
+    part, each = bisect_right(ends, stretched) - 1, 1 / (len(ends) - 1)
+    return each / (ends[part + 1] - ends[part]) * (stretched - ends[part]) + part * each
 
 
 def default_lr(settings: "Settings") -> float:
@@ -116,51 +137,3 @@ class Muon(torch.optim.AdamW):
             scale = (max(rows, columns) / self.dim) ** 0.5  # the same RMS for every shape
             for (weight, _), update in zip(pairs, updates, strict=True):
                 weight.add_(update, alpha=-lr * scale)
-
-
-def pack_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> tuple[dict, dict]:
-    """Any optimizer's state as named tensors, and the rest of it as JSON. It needs no pickles."""
-    tensors, whole, names = {}, optimizer.state_dict(), _names(optimizer, model)
-
-    def pack(value: Any, name: str) -> Any:
-        if isinstance(value, Tensor):
-            tensors[name] = value.to("cpu", copy=True)
-            return {"tensor": name}
-        if isinstance(value, dict):
-            return {key: pack(inner, f"{name}/{key}") for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [pack(inner, f"{name}/{i}") for i, inner in enumerate(value)]
-        return value
-
-    state = {names.get(i, i): pack(value, names.get(i, i)) for i, value in whole["state"].items()}
-    rest = pack(whole | {"state": {}}, "") | {"state": state}
-    return tensors, {"optimizer": type(optimizer).__name__, "state_dict": rest}
-
-
-def unpack_state(
-    optimizer: torch.optim.Optimizer, model: nn.Module, tensors: dict, rest: dict
-) -> bool:
-    """Restore what `pack_state` gave, unless it is another optimizer's."""
-
-    def unpack(value: Any) -> Any:
-        if isinstance(value, dict) and value.keys() == {"tensor"}:
-            return tensors[value["tensor"]]
-        if isinstance(value, dict):
-            return {key: unpack(inner) for key, inner in value.items()}
-        return [*map(unpack, value)] if isinstance(value, list) else value
-
-    if rest.get("optimizer", "Muon") != type(optimizer).__name__:
-        return False
-    whole = unpack(rest["state_dict"]) if rest else optimizer.state_dict()
-    for full_name, tensor in () if rest else tensors.items():  # Earlier runs have only tensors.
-        name, key, *is_number = full_name.split("/")
-        whole["state"].setdefault(name, {})[key] = tensor.tolist() if is_number else tensor
-    numbers = {name: number for number, name in _names(optimizer, model).items()}
-    whole["state"] = {numbers.get(name, name): value for name, value in whole["state"].items()}
-    optimizer.load_state_dict(whole)
-    return True
-
-
-def _names(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[int, str]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return dict(enumerate(names[p] for group in optimizer.param_groups for p in group["params"]))

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import model as model_py
+from common.messages import note
 from configs.settings import Settings
 from data.batches import Tokens
-from data.messages import note
 from model import Llama, ModelConfig
 from runtime import checks, machine
+from runtime.job import Job
 
 ROUND = 64  # Matmuls are quicker at round sizes, and their kernels are built once for each size.
 
@@ -27,8 +28,8 @@ class SampledSoftmax:
     little to the softmax's denominator. A random sample of them estimates that sum well enough.
     """
 
-    def __init__(self, settings: Settings, text: Tokens, model: Llama):
-        self.settings, self.device = settings, checks.device_of(model)
+    def __init__(self, settings: Settings, text: Tokens, model: Llama, job: Job):
+        self.settings, self.job = settings, job
         self.is_on = settings.negatives > 0 and _takes_candidates(checks.narrow(model))
         if self.is_on:  # Common tokens hold most of the denominator, so they are drawn more often.
             counts = np.bincount(text.spread_sample(), minlength=model.config.vocab_size)
@@ -36,22 +37,28 @@ class SampledSoftmax:
         elif settings.negatives:
             note("this model's loss does not follow `candidates`, so it takes the full softmax")
 
-    def candidates(self, step: int, targets: NDArray[np.int64]) -> dict[str, tuple]:
-        """The argument for the model's `forward`, or none if it is to score every token."""
-        if not self.is_on or not (drawn := self.draw(step, targets)):
-            return {}
-        ids, log_counts, places = (machine.to_device(array, self.device) for array in drawn)
-        for tensor in (ids, log_counts) if self.settings.compile == "on" else ():
-            torch._dynamo.mark_dynamic(tensor, 0)  # One compiled graph serves every length.
-        return {"candidates": model_py.Candidates(ids, log_counts, places)}
+    def candidates(self, step: int, batch: NDArray[np.int64]) -> Any:
+        """The `Candidates` for the model's `forward`, or None if it is to score every token."""
+        if not self.is_on:
+            return None
+        targets = batch[1][batch[1] >= 0]
+        counts = self.job.sum(np.bincount(targets, minlength=len(self.weights)))
+        drawn = self.draw(step, np.flatnonzero(counts))  # All processes draw the same.
+        if not drawn:
+            return None
+        ids, log_counts, places = (machine.to_device(array, self.job.device) for array in drawn)
+        if self.settings.compile == "on":  # One compiled graph serves every length.
+            torch._dynamo.mark_dynamic(ids, 0)
+            torch._dynamo.mark_dynamic(log_counts, 0)
+        return model_py.Candidates(ids, log_counts, places)
 
-    def draw(self, step: int, targets: NDArray[np.int64]) -> list[NDArray] | None:
-        """The fields of `Candidates`: a batch's targets and other tokens, unless that is all.
+    def draw(self, step: int, present: NDArray[np.int64]) -> list[NDArray] | None:
+        """The fields of `Candidates`: the `present` tokens and others, unless that is all.
 
         The others are drawn by their weights (priority sampling). One that is drawn with
         probability p stands for 1 / p tokens, and adding -log p to its logit counts it so often.
         """
-        weights, present = self.weights, np.unique(targets[targets >= 0])
+        weights = self.weights
         size = ROUND * math.ceil((len(present) + self.settings.negatives) / ROUND)
         if size >= len(weights):
             return None
@@ -116,7 +123,7 @@ def token_vectors(text: Tokens, vocab_size: int, dim: int, seed: int) -> Tensor:
         blocks += [pairs, pairs.T]
     matrix = sparse.hstack(blocks, "csr", np.float32)
     transposed = matrix.T.tocsr()
-    x = torch.randn(vocab_size, dim, generator=torch.Generator().manual_seed(seed % 2**64))
+    x = torch.randn(vocab_size, dim, generator=torch.Generator().manual_seed(seed))
     for _ in range(3):  # Each round turns x towards the matrix's largest singular vectors.
         x = _times(matrix, _whiten(_times(transposed, x)))
     x = F.normalize(x)

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from common.messages import UserError, listed
 from configs.settings import Settings
-from data.messages import UserError, listed
 
 
 def check(names: tuple[str, ...]) -> None:

@@ -15,7 +15,7 @@ PLAIN = """
 import json, sys, torch
 from data.corpus import prepare
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.run import read_run_settings
+from runtime.store.folder import read_run_settings
 from pathlib import Path
 saved = Checkpoint.open("run")
 model, tokenizer = saved.load(), saved.tokenizer

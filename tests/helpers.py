@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import train as train_command
 from model import Llama, ModelConfig
 from runtime.generation import Sampling
-from runtime.machine import Job
+from runtime.job import Job
 from sample import generate_tokens
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, column, copy_project, prose, resume, train, words
 
 import compare
-from analysis import provenance
+from runtime.store import provenance
 
 pytestmark = [pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
 OPTIMIZER = "runtime/optimizer.py"
@@ -66,7 +66,7 @@ def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clon
 def test_an_edit_that_does_nothing_or_touches_the_scoring_gets_a_warning(clone):
     clone.commit()
     clone.edit(("batch_size = 64", "batch_size = 8"), file="configs/compare.toml")
-    clone.edit(("min(2048, ", "min(1024 * 2, "), file="train.py")
+    clone.edit(("min(2048, ", "min(1024 * 2, "), file="runtime/evaluation.py")
     out = clone.compare("--against HEAD").out
     assert all(
         said in out for said in ("took no effect", "scores itself", "whatever the diff says")
@@ -96,7 +96,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone, loa
     (clone.root / "analysis/mine.py").write_text("SCALE = 1.0\n")
     clone.edit(
         ("import torch\n", f"{loading}\nimport torch\n"),
-        ("rsqrt() * self.weight", "rsqrt() * self.weight * mine.SCALE"),
+        ("eps) * self.weight", "eps) * self.weight * mine.SCALE"),
     )
     clone.compare("--ffn swiglu gelu")
     (first,) = folders()
@@ -106,7 +106,7 @@ def test_changed_code_never_reuses_or_pools_runs_and_a_resume_says_so(clone, loa
     assert "Reused" not in clone.compare("--ffn swiglu gelu --seeds 2").out
     (second,) = folders() - {first}
     flags = clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --lr 0.02 --out", second
-    clone.edit(("(weight * loss)", "(weight * loss.square())"), file="train.py")
+    clone.edit(("share * loss ", "share * loss.square() "), file="train.py")
     assert "was another" in clone.refusal("compare", *flags)
     assert (
         "differ in: the code"
@@ -139,7 +139,7 @@ def test_with_across_a_changed_text_gets_its_own_folder():
 
 GEMMA = (
     ("nn.Parameter(torch.ones(config.dim))", "nn.Parameter(torch.zeros(config.dim))"),
-    ("rsqrt() * self.weight", "rsqrt() * (1 + self.weight)"),
+    ("eps) * self.weight", "eps) * (1 + self.weight)"),
 )
 DOWN = "        self.down_proj = Linear(config.width, down_proj=config.dim)\n"
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import refusal, train
 from torch import nn
 
-from data.messages import UserError
+from common.messages import UserError
 from model import Llama, ModelConfig
 from runtime.checks import check_causal
 
@@ -76,7 +76,7 @@ def test_a_leak_is_named_by_its_position(module):
 
 def test_a_leak_in_the_kernel_or_a_replaced_function_is_refused(text, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("model._flash_attention", lambda q, k, v: q + v[:, :1].roll(-1, 2))
+        patch.setattr("model.attend", lambda q, k, v: q + v[:, :1].roll(-1, 2))
         assert "sees the future" in refusal(train, text, "a", "--context 600")
     monkeypatch.setattr("model.Block.drop", lambda self, x: x + x.roll(-1, 1))
     assert "the model sees the future" in refusal(train, text, "b")

@@ -39,12 +39,12 @@ import export
 import nanoglu
 import sample
 import train as train_command
+from common.messages import UserError
 from configs.settings import Settings
 from data.batches import Text
 from data.chat.packing import STARTS, UNSCORED, Packed
 from data.chat.template import Chat, for_conversations
 from data.corpus import prepare
-from data.messages import UserError
 from data.published import PublishedTokenizer
 from runtime.chat import encode_chat
 from runtime.store.checkpoint import Checkpoint

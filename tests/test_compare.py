@@ -28,8 +28,8 @@ from scipy import stats
 
 import compare
 import train as train_command
+from runtime.store.folder import read_run_settings
 from runtime.store.options import read_options
-from runtime.store.run import read_run_settings
 
 QUICK = TINY, "--steps 6 --layers 1 --eval-every 3 --processes 1"
 
@@ -312,7 +312,7 @@ def test_a_pair_takes_one_micro_batch_size(text, monkeypatch):
     def roomy_for_gelu(settings, *_, **__):
         return settings.micro_batch_size or (8 if settings.ffn == "gelu" else 2)
 
-    monkeypatch.setattr("runtime.machine.micro_batch_size", roomy_for_gelu)
+    monkeypatch.setattr("runtime.memory.micro_batch_size", roomy_for_gelu)
     run(text, "--ffn swiglu gelu --seeds 1")
     assert [read_run_settings(f).micro_batch_size for f in Path("out").glob("*-seed0")] == [2, 2]
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from configs.settings import Settings
 from data import corpus, holdout, text
 from data.batches import Tokens, shuffle
+from data.gathering import gather
 from data.readers import sources
 from data.tokenizer import OwnTokenizer
 
@@ -117,7 +118,7 @@ def test_one_changed_byte_rebuilds_the_tokens_and_no_change_reads_nothing(cache,
     path = Path(write("a.txt", prose(5000)))
     first, stamp = decoded(prepare(path), "train"), path.stat()
     with monkeypatch.context() as patch:
-        patch.delattr(text.Reader, "read")
+        patch.delattr(sources.Reader, "read")
         assert decoded(prepare(path), "train") == first
     path.write_bytes(b"#" + path.read_bytes()[1:])
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
@@ -212,7 +213,7 @@ def test_a_split_loses_nothing_and_keeps_to_its_cap(rows, repeats, cap, choose):
     with TemporaryDirectory() as name:
         kept, held = Path(name, "kept"), Path(name, "held")
         source = write_rows(Path(name, "a.jsonl"), rows)
-        gathered = text.gather(sources.AnyReader(), [source], None, Path(name, "raw"))
+        gathered = gather(sources.Reader(Settings()), [source], None, Path(name, "raw"))
         holdout.split(gathered, choose(gathered, cap)[0], kept, held, choose is holdout.by_content)
         parts = [
             part.decode() for path in (kept, held) for part in path.read_bytes().split(b"\xff")

@@ -27,7 +27,7 @@ import sample
 import train as train_command
 from model import KVCache
 from runtime import machine
-from runtime.store.run import saved_step
+from runtime.store.folder import saved_step
 
 DEVICE = os.environ.get("NANOGLU_TEST_DEVICE", "cuda")
 pytestmark = [pytest.mark.cuda] if DEVICE == "cuda" else []

@@ -22,9 +22,9 @@ import export
 import sample
 import train as train_command
 from analysis.comparing.results import group_runs
-from data.messages import UserError
+from common.messages import UserError
 from runtime.store import checkpoint
-from runtime.store.checkpoint import read_metadata
+from runtime.store.tensors import read_metadata
 
 FLAGS = "--steps 6 --eval-every 3 --layers 1"
 

@@ -24,11 +24,11 @@ from helpers import (
     wait_for_step,
 )
 
+from common.messages import UserError
 from configs.settings import Settings
-from data.messages import UserError
-from runtime import machine
+from runtime import memory
 from runtime.store.checkpoint import Checkpoint
-from runtime.store.run import saved_step
+from runtime.store.folder import saved_step
 
 TRAIN = ROOT / "train.py"
 EXACT = "--steps 20 --optimizer adamw --val-bytes 60"  # a single held-out window
@@ -50,12 +50,12 @@ def test_one_process_accumulation_and_two_processes_agree_and_sync_once_a_step(t
         "def hook(group, bucket):\n"
         "    print('<sync>', flush=True)\n"
         "    return allreduce_hook(group, bucket)\n"
-        "wrap = train.machine.Job.wrap\n"
+        "wrap = train.Job.wrap\n"
         "def counting(*arguments):\n"
         "    model, optimizer = wrap(*arguments)\n"
         "    model.register_comm_hook(None, hook)\n"
         "    return model, optimizer\n"
-        "train.machine.Job.wrap = counting\n"
+        "train.Job.wrap = counting\n"
         "train.main()\n"
     )
     flags = TINY, "--data", text, EXACT, "--micro-batch-size 2 --out two"
@@ -77,7 +77,7 @@ def test_two_machines_with_their_own_caches_outwait_a_slow_preparation(text):
     # The job forms with the usual patience. From then on, a step may take only 6 seconds.
     Path("hasty.py").write_text(
         "import datetime, train, torch.distributed as dist\n"
-        "from runtime import machine as job\n"
+        "from runtime import job\n"
         "groups = job.side_groups\n"
         "def hasty():\n"
         "    made = groups()\n"
@@ -193,7 +193,7 @@ def test_an_interface_that_leads_nowhere_is_named_at_once(text):
 def test_a_rank_that_starts_late_is_waited_for(text):
     Path("late.py").write_text(
         "import datetime, os, time, train\n"
-        "from runtime import machine as job\n"
+        "from runtime import job\n"
         "job.CONNECT_TIMEOUT, groups = datetime.timedelta(seconds=3), job.side_groups\n"
         "# The default group has formed by then, as a lazy one of NCCL would seem to have.\n"
         "job.side_groups = lambda: time.sleep(10 * int(os.environ['RANK'])) or groups()\n"
@@ -206,7 +206,7 @@ def test_a_rank_that_starts_late_is_waited_for(text):
 
 SCALED = """
 import os, torch, train
-class Scaled(train.machine.Job):  # accelerate scales only on GPUs; the rest is as it is there
+class Scaled(train.Job):  # accelerate scales only on GPUs; the rest is as it is there
     def __init__(self, device, precision):
         super().__init__(device, precision)
         self.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**23, growth_interval=4)
@@ -224,7 +224,7 @@ def watched(run, loss, norm, *others):
     assert moved == bool(norm.isfinite())
     before[:] = (p.clone() for p in run.model.parameters())
     after_step(run, loss, norm, *others)
-train.machine.Job, train.after_step = Scaled, watched
+train.Job, train.after_step = Scaled, watched
 train.main()
 """
 
@@ -259,4 +259,4 @@ def test_a_launch_that_formed_no_job_is_an_error(text):
 def test_a_batch_that_does_not_divide_gets_values_that_do():
     settings = Settings(batch_size=16, device="cpu")
     with pytest.raises(UserError, match="it can be 15, 18"):
-        machine.micro_batch_size(settings, settings.model_config(), 3)
+        memory.micro_batch_size(settings, settings.model_config(), 3)

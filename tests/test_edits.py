@@ -16,8 +16,8 @@ STEADY = "--warmup 0 --decay 0"  # so that a run extended to N steps equals one 
 BLOCK_END = "        self.dropout = config.dropout\n"
 FFN_HALF = "return x + self.drop(self.mlp(self.post_attention_layernorm(x)))"
 LOSS = "F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())"
-MASK = "    q = q.reshape(B * kv_heads"
-WINDOW = "    mask = mask + torch.full_like(mask, -torch.inf).tril(S - T - 23)\n" + MASK
+MASK = ".tril(S - T)\n"
+WINDOW = ".tril(S - T).triu(S - T - 22)\n"
 
 
 def assert_passes_for_no_llama(clone):
@@ -75,7 +75,7 @@ SILENT_EDITS = {
     "window": (MASK, WINDOW),
     "residual": (FFN_HALF, FFN_HALF.replace("x + ", "x + 0.5 * ")),
     "activation": ('"swiglu": Variant(F.silu', '"swiglu": Variant(F.mish'),
-    "rope": ("config.rope_theta**-exponents", "config.rope_theta**-exponents / 2"),
+    "rope": ("positions * frequencies", "positions * frequencies / 2"),
     "clamp": ("self.activation(gate) * up", "self.activation(gate) * up.clamp(-20, 20)"),
     "softcap": ("        if targets is None:", "        logits = 90 * (logits / 90).tanh()\n"
                 "        if targets is None:"),
@@ -96,7 +96,7 @@ def test_an_edit_that_shows_only_far_into_the_context_is_obeyed(clone):
     Path("run/model.py").write_text("raise SystemExit('the copy is only for reading')")
     clone.assert_commands_run_the_plain_model()
     assert_passes_for_no_llama(clone)
-    clone.edit(("S - T - 23", "S - T - 24"))
+    clone.edit(("S - T - 22", "S - T - 23"))
     for script, flags in ("eval", "run"), ("train", "--resume run --steps 41"):
         assert "model.py" in clone.refusal(script, flags)
 
@@ -237,18 +237,19 @@ def test_a_term_too_small_to_show_in_the_loss_is_still_computed(clone):
     assert clone.train("--steps 3").out.count("<>") == 3
 
 
-OWN_LOSSES = """logits, flat = forward(x), y.view(-1)
+OWN_LOSSES = """logits, flat = forward(inputs), targets.view(-1)
                         spellings = [
                             F.cross_entropy(logits.view(-1, logits.size(-1)), flat),
-                            F.cross_entropy(logits.mT, y, reduction="none").mean(),
-                            logits.logsumexp(-1).mean() - logits.gather(2, y[..., None]).mean(),
+                            F.cross_entropy(logits.mT, targets, reduction="none").mean(),
+                            logits.logsumexp(-1).mean() 
+                            - logits.gather(2, targets[..., None]).mean(),
                         ]
                         loss = sum(spellings) / len(spellings)"""
 
 
 def test_a_loss_written_in_the_training_step_works_however_it_is_spelt(clone):
     clone.train("--out plain --steps 4")
-    clone.edit(("loss = forward(x, y, **candidates)", OWN_LOSSES), file="train.py")
+    clone.edit(("loss = forward(inputs, targets)", OWN_LOSSES), file="train.py")
     clone.train("--out run --steps 4")
     assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), rel=1e-4)
 
@@ -278,8 +279,7 @@ def test_the_pages_extra_figure(clone):
     assert "figure logit_size has" in clone.refusal("train", clone.small)
 
 
-def test_an_edit_to_attention_is_never_bypassed_by_the_kernel_for_long_texts(clone):
-    clone.edit(SILENT_EDITS["window"])
-    assert "delete its two lines" in clone.refusal("train", clone.small, "--context 600")
-    clone.edit(("return _flash_attention(q, k, v)", "pass"))
-    clone.train("--context 600 --steps 1 --batch-size 1")
+def test_a_print_in_forward_first_meets_the_real_model_and_batch(clone):
+    line = "        B, T, D = x.shape\n"
+    clone.edit((line, line + "        print(B, T, D)\n"))
+    assert clone.train("--steps 1 --negatives 16").out.startswith("8 32 48\n")

@@ -11,8 +11,8 @@ from helpers import TINY, column, random_model, refusal, train, words
 import train as train_command
 from data.corpus import prepare
 from runtime.shortcuts import start_from_text, token_vectors
+from runtime.store.folder import read_run_settings
 from runtime.store.options import read_options
-from runtime.store.run import read_run_settings
 
 
 def test_it_gives_a_head_start(text):

@@ -15,7 +15,7 @@ import compare
 import eval as eval_command
 import nanoglu
 from data.corpus import prepare
-from runtime.store.run import read_run_settings
+from runtime.store.folder import read_run_settings
 
 SMALL = {"dim": 48, "layers": 2, "context": 32, "batch_size": 8, "vocab_size": 400}
 SMALL |= {"device": "cpu", "precision": "fp32", "negatives": 0}

@@ -18,11 +18,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import compare
 import eval as eval_command
 import train as train_command
+from common.messages import hide_secrets
 from configs.settings import Settings
-from data.corpus import choose_reader, read_and_split
-from data.messages import hide_secrets
+from data.corpus import read_and_split
+from data.readers.sources import Reader
+from runtime.store.folder import read_run_settings
 from runtime.store.options import read_options
-from runtime.store.run import read_run_settings
 
 
 def lines(count, seed=0):
@@ -38,7 +39,7 @@ def parts(*documents, held=(), **flags):
         (folder / "a.txt").write_text("|".join(documents), "utf-8")
         (folder / "b.txt").write_text("|".join(held), "utf-8")
         sources = [folder / "a.txt"], [folder / "b.txt"] * bool(held)
-        notes = read_and_split(*sources, chosen, choose_reader(chosen), folder)["notes"]
+        notes = read_and_split(*sources, chosen, Reader(chosen), folder)["notes"]
         texts = (
             (folder / part).read_bytes().replace(b"\xff", b"\n\n").decode()
             for part in ("train", "val")

@@ -1,12 +1,11 @@
+import inspect
 import math
 import random
 import shutil
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import ROOT, finish, greedy_tokens, random_model, random_tokens, start
 
 from model import (
@@ -98,28 +97,30 @@ def test_no_position_sees_a_later_one(ffn, bf16):
 
 @pytest.mark.parametrize(("new", "seen"), [(48, 48), (5, 48), (256, 256), (150, 301), (520, 520)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
-def test_attention_and_its_gradients_equal_torchs(new, seen, dtype, tolerance):
+def test_attention_and_its_gradients_are_those_of_the_formula(new, seen, dtype, tolerance):
     torch.manual_seed(0)
     inputs = [torch.randn(2, h, n, 16).bfloat16() for h, n in [(6, new), (2, seen), (2, seen)]]
-    weights, mask = torch.randn(2, 6, new, 16), torch.ones(new, seen).tril(seen - new).bool()
+    weights = torch.randn(2, 6, new, 16)
 
     def results(function, dtype):
         q, k, v = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
         out = function(q, k, v)
         return [x.float() for x in (out, *torch.autograd.grad((out * weights).sum(), (q, k, v)))]
 
-    torchs = partial(F.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
-    for ours, theirs in zip(results(attend, dtype), results(torchs, torch.float64), strict=True):
+    formula = results(written_out(), torch.float64)
+    for ours, theirs in zip(results(attend, dtype), formula, strict=True):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-@pytest.mark.parametrize("on_amd", [False, True])
-def test_one_token_in_inference_mode_gets_the_same_logits(on_amd, monkeypatch):
-    monkeypatch.setattr("model._IS_AMD", on_amd)
-    model, token = random_model(vocab_size=401), torch.tensor([[5]])
-    with torch.inference_mode():
-        found = model(token)
-    torch.testing.assert_close(found, model(token), atol=1e-4, rtol=0)
+def written_out():
+    """`attend` with the replacement that docs/how-it-works.md shows."""
+    page = (ROOT / "docs/how-it-works.md").read_text("utf-8")
+    diff = page.partition("## Attention, written out")[2].split("```")[1].splitlines(True)[1:]
+    old, new = ("".join(line[1:] for line in diff if line[0] != out) for out in "+-")
+    assert old in inspect.getsource(attend)
+    names = dict(attend.__globals__)
+    exec(inspect.getsource(attend).replace(old, new), names)
+    return names["attend"]
 
 
 def test_rope_at_position_2047_matches_float64_under_autocast():

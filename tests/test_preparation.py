@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_run, prose, refusal, resume, serving, train
 
+from common import files
+from common.messages import UserError
 from configs.settings import Settings
-from data import corpus, files
-from data.messages import UserError
+from data import corpus
 from data.readers import download
 
 TEXT = prose(60_000)

@@ -26,7 +26,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import sample
-from runtime.store.run import saved_step
+from runtime.store.folder import saved_step
 
 # 30 steps make more than one pass over the text.
 FLAGS = "--steps 30 --dropout 0.1 --eval-every 7 --save-every 5"
@@ -119,7 +119,7 @@ def test_a_signal_that_also_closes_stderr_still_saves(text, number):
 
 def test_without_flock_a_killed_run_resumes_and_a_live_one_keeps_others_out(copy, monkeypatch):
     code = "import filelock\nwith filelock.SoftFileLock('run/.lock'): input('held\\n')"
-    monkeypatch.setattr("runtime.store.run.FileLock", filelock.SoftFileLock)
+    monkeypatch.setattr("runtime.store.folder.FileLock", filelock.SoftFileLock)
     (copy / ".lock").unlink(missing_ok=True)
     holder = start("-c", [code], stdin=subprocess.PIPE)
     holder.stdout.readline()

@@ -28,6 +28,7 @@ import nanoglu
 import train as train_command
 from configs.settings import Settings
 from data.corpus import prepare
+from runtime.job import Job
 from runtime.shortcuts import SampledSoftmax
 from runtime.store.options import read_options
 
@@ -43,7 +44,7 @@ def sampler(weights, negatives):
 @given(st.lists(st.integers(0, 499) | st.just(-100), min_size=1), st.integers(1, 600))
 def test_the_candidates_are_the_targets_and_enough_other_tokens(targets, negatives):
     weights, present = np.random.default_rng(0).random(500) + 0.1, list(set(targets) - {-100})
-    if not (drawn := sampler(weights, negatives).draw(1, np.array(targets))):
+    if not (drawn := sampler(weights, negatives).draw(1, np.array(present, int))):
         assert len(present) + negatives > 500 - 64
         return
     ids, log_counts, places = drawn
@@ -71,7 +72,7 @@ def test_the_loss_and_its_gradients_are_those_of_a_masked_softmax(text, tied):
     tokens = prepare(settings).train
     batch = tokens.batch(1, 4, 16, 0)
     batch[1, 0, :5] = -100
-    candidates = SampledSoftmax(settings, tokens, model).candidates(1, batch[1])["candidates"]
+    candidates = SampledSoftmax(settings, tokens, model, Job("cpu", "fp32")).candidates(1, batch)
     inputs, targets = torch.from_numpy(batch)
     mask = torch.full([400], -torch.inf).index_put([candidates.ids], candidates.log_counts)
     assert mask.isinf().sum() > 200

@@ -8,9 +8,9 @@ from helpers import ROOT, TINY, assert_same_run, column, finish, refusal, resume
 from safetensors.torch import load_file
 
 import eval as eval_command
-from data import files
+from common import files
 from runtime.store import checkpoint
-from runtime.store.run import saved_step
+from runtime.store.folder import saved_step
 
 FLAGS = "--steps 6 --warmup 0 --decay 0"
 

@@ -8,9 +8,9 @@ import torch
 from helpers import ROOT, finish, refusal, start, words
 
 import train
-from configs.settings import Settings, preset_names, read_config
-from runtime import machine
-from runtime.store.options import read_options
+from configs.settings import Settings, preset_names
+from runtime import machine, memory
+from runtime.store.options import read_config, read_options
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_auto_precision_follows_what_is_native(monkeypatch):
 
 def test_a_long_context_with_a_large_vocabulary_is_split_into_micro_batches():
     settings = Settings(context=2048, vocab_size=50_000, device="cpu")
-    assert machine.micro_batch_size(settings, settings.model_config(), 1) == 1
-    assert machine.micro_batch_size(Settings(device="cpu"), Settings().model_config(), 1) == 16
+    assert memory.micro_batch_size(settings, settings.model_config(), 1) == 1
+    assert memory.micro_batch_size(Settings(device="cpu"), Settings().model_config(), 1) == 16
 
 
 @pytest.mark.parametrize(
@@ -139,5 +139,5 @@ def test_a_gpu_that_this_torch_cannot_use_is_named_with_the_remedy(
 
 def test_the_memory_check_counts_ddps_copy_of_the_gradients():
     config = Settings().model_config()
-    alone, together = (machine.memory_needed(Settings(), config, n)[0] for n in (1, 2))
+    alone, together = (memory.memory_needed(Settings(), config, n)[0] for n in (1, 2))
     assert together - alone == 4 * config.parameters

@@ -27,14 +27,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import runtime.job
 import train as train_command
-from analysis import autosize, pacing, sizing, timing
 from configs.settings import Settings
 from data.corpus import prepare
-from runtime import machine
-from runtime.machine import Job
+from runtime.job import Job
 from runtime.optimizer import schedule
 from runtime.shortcuts import as_scored
+from runtime.sizing import pacing, timing
+from runtime.sizing import planner as autosize
+from runtime.sizing import rules as sizing
 from runtime.store.options import read_options
 
 
@@ -99,7 +101,7 @@ def test_minutes_time_a_whole_batch_on_each_process_so_more_of_them_get_a_larger
     def size(processes):
         job = Job("cpu", "fp32")
         job.size, job.gather = processes, lambda value: [value]
-        monkeypatch.setattr(machine, "Job", lambda *_: job)
+        monkeypatch.setattr(autosize, "Job", lambda *_: job)
         return read_options(words("--max-bytes 3000000 --minutes 9"))[0].model_config().parameters
 
     monkeypatch.setattr(timing, "step_parts", step_parts)
@@ -175,7 +177,7 @@ def test_minutes_end_on_time_when_the_machine_changes_speed_and_the_run_repeats(
     def timed(step, seed):
         now[0] += slower if now[0] >= from_second else 1
 
-    for module in autosize, pacing, machine:
+    for module in autosize, pacing, runtime.job:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(timing, "step_parts", lambda *_: (0.5 / 256, 0.5))
     with before_each_step(timed):

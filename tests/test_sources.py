@@ -19,10 +19,11 @@ from helpers import ROOT, finish, free_port, serving, start
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data import text
-from data.files import PAGE
-from data.messages import UserError
+from common.files import PAGE
+from common.messages import UserError
+from configs.settings import Settings
 from data.readers import download, sources, tables
+from runtime.store.earlier.reading import reader_of
 
 if sys.version_info < (3, 14):
     from backports import zstd
@@ -32,8 +33,8 @@ else:
 ROWS = ["NA", "007", "null", 'She said, "no; never".', "two\nlines", "2024-01-02", "café 🙂"]
 
 
-def documents(*names, field=None, encoding="utf-8", **how):
-    found, reader = [], sources.AnyReader(encoding, field, **how)
+def documents(*names, field=None, rules=sources.Reader.rules, **how):
+    found, reader = [], reader_of(rules, Settings(text_field=field, **how))
     reader.check(named := reader.find(map(str, names)))
     for starts, chunk in (chunk for source in named for chunk in reader.read(source)):
         found += [""] * starts
@@ -217,7 +218,7 @@ def test_folders_and_globs_are_sorted_and_leave_out_hidden_and_binary_files():
     save("d/image.png", b"\x89PNG\0\0")
     Path("d/loop").symlink_to(".")
     assert documents("d") == ["d/a/z.md", "d/b.txt"]
-    (reader := sources.AnyReader()).find(["d"])
+    (reader := sources.Reader(Settings())).find(["d"])
     assert set(sum(reader.left_out.values(), [])) == {".secret", ".git", "image.png", "loop"}
     assert documents("d/*.txt", "d/b.txt") == ["d/b.txt"]
 
@@ -363,7 +364,7 @@ def test_a_drive_letter_and_a_slice_keep_their_colons():
 def test_splitting_does_not_depend_on_where_the_blocks_end(blocks, marker, long):
     blocks = ["x" * 200_000, *blocks] if long else blocks
     found = []
-    for starts, chunk in text.Reader(split_on=marker).documents(blocks):
+    for starts, chunk in sources.Reader(Settings(split_on=marker)).documents(blocks):
         found += [""] * starts
         found[-1] += chunk.decode()
     assert found == [part.strip("\n") for part in "".join(blocks).split(marker) if part.strip()]

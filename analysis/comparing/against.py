@@ -1,6 +1,5 @@
 """--against: other code as the baseline, and how the working tree differs from it."""
 
-import ast
 import difflib
 import re
 import shutil
@@ -10,13 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from analysis import provenance
 from analysis.comparing.pool import Pool, Task
-from analysis.comparing.variants import Values, as_flags
-from analysis.logs import series
-from configs.settings import TEXT, Settings, flag
-from data.messages import ROOT, UserError, listed, note
-from runtime.store.run import read_log
+from analysis.comparing.variants import as_flags
+from common.code import code_digest
+from common.messages import ROOT, UserError, listed, note
+from configs.settings import TEXT, Settings, Values, flag
+from runtime.store import provenance
+from runtime.store.metrics import read_log, series
 
 # The baseline takes these from the working tree, so that both train on the same batches.
 SHARED = TEXT | {"tokenizer", "vocab_size", "fit_vocab", "context", "batch_size", "steps", "seed"}
@@ -46,32 +45,29 @@ def _meaning(name: str, source: str) -> object:
     return (
         re.sub(r"(?m)(^|\s)#.*", "", source).split()
         if name.endswith(".toml")
-        else provenance.digest(source)
+        else code_digest(source)
     )
 
 
-def _scoring(sources: dict[str, str]) -> list[object]:
+def _scoring(sources: dict[str, str]) -> list[str]:
     """The code that scores the held-out text."""
-    body = ast.parse(sources["train.py"]).body
-    functions = [
-        ast.unparse(f) for f in body if getattr(f, "name", "") in ("evaluate", "total_loss")
-    ]
-    files = [sources.get(name, "") for name in ("data/batches.py", "data/chat/packing.py")]
-    return [*map(provenance.digest, functions + files)]
+    files = "runtime/evaluation.py", "data/batches.py", "data/chat/packing.py"
+    return [code_digest(sources.get(name, "")) for name in files]
 
 
 class Against:
     def __init__(self, name: str, stack: ExitStack):
         self.name, self.checkout = name, find_checkout(name, stack)
+        if not (self.checkout / "runtime/store/options.py").is_file():
+            raise UserError(
+                f"{name} is too old to train from here; train runs in a checkout of it, and give "
+                "their folders to compare.py"
+            )
         self.digest = provenance.training_digest(provenance.training_sources(self.checkout))
         theirs, ours = (
             provenance.training_sources(root)
             | {f"configs/{p.name}": p.read_text("utf-8-sig") for p in root.glob("configs/*.toml")}
             for root in (self.checkout, ROOT)
-        )
-        # Code from before --hold-out splits by position, and both sides must score one text.
-        self.flags = (
-            {} if "hold_out" in theirs["configs/settings.py"] else {"hold_out": "by-position"}
         )
         diffs = {}
         for file in sorted(theirs.keys() | ours.keys()):
@@ -108,12 +104,8 @@ class Against:
         """Ours as a multiple of the baseline's, whose logged speed may be from another day."""
         with TemporaryDirectory() as folder:
             tasks = []
-            for number in (
-                0,
-                1,
-                3,
-                2,
-            ):  # In this order, a machine whose speed drifts slows both alike.
+            # In this order, a machine whose speed drifts slows both alike.
+            for number in 0, 1, 3, 2:
                 checkout, values = sides[number % 2]
                 short = {
                     n: TIMED.get(n, v)

@@ -23,9 +23,8 @@ from analysis.comparing.variants import (
     setting_of,
     vary_specs,
 )
-from configs.settings import NEUTRAL, TEXT, TYPES, Values, parse_known
-from data.files import CONFIG
-from data.messages import (
+from common.files import CONFIG
+from common.messages import (
     UserError,
     command_line,
     count,
@@ -34,13 +33,16 @@ from data.messages import (
     printable,
     short,
 )
+from configs.flags import parse_known
+from configs.settings import NEUTRAL, TEXT, TYPES, Values
+from runtime.store.folder import locked, new_folder
 from runtime.store.options import parse_given
-from runtime.store.run import locked, new_folder
 
 
 def report(judged: Judgement, out: Path, commands: Commands) -> Path:
-    for cell in (cell for cell in judged.cells if cell.labels):
-        write_report(judged, cell.folder, commands, only=cell)
+    for cell in judged.cells:
+        if cell.labels:
+            write_report(judged, cell.folder, commands, only=cell)
     print(write_report(judged, out, commands))
     note(f"\nreport.md, results.json and loss.png are in {short(out)}")
     return out
@@ -77,9 +79,8 @@ def report_on_runs(folders: list[str], flags: Flags, argv: list[str]) -> Path:
     specs = [f"{name}={','.join(map(str, values))}" for name, values in differing.items()]
     longer = _command(["--config", short(cell.runs[0].folder / CONFIG), "--vary", *specs])
     can_vary = len(specs) == 1 and differing.keys() <= TYPES.keys() - TEXT - {"steps", "device"}
-    return report(
-        Judgement([cell], metric=flags.metric), out, Commands(_command(argv), longer * can_vary)
-    )
+    commands = Commands(_command(argv), longer if can_vary else "")
+    return report(Judgement([cell], metric=flags.metric), out, commands)
 
 
 def run_comparison(argv: list[str]) -> Path | None:
@@ -90,18 +91,18 @@ def run_comparison(argv: list[str]) -> Path | None:
     given = parse_given(rest, preset="compare")
     with ExitStack() as stack:
         against = Against(flags.against, stack) if flags.against else None
-        given = (against.flags if against else {}) | given
         out, planned = plan(flags, given, against.digest if against else None)
         variants = [(p, name, side.settings) for p in planned for name, side in p.sides.items()]
-        for each, name, settings in variants if as_typed(given).dry_run else ():
-            title = printable(f"{each.folder.name * bool(flags.across)} {name}".strip())
-            print(title, summary.describe_dry_run(settings), "", sep="\n")
+        if as_typed(given).dry_run:
+            for each, name, settings in variants:
+                title = f"{each.folder.name} {name}" if flags.across else name
+                print(printable(title), summary.describe_dry_run(settings), "", sep="\n")
         if as_typed(given).dry_run or as_typed(given).prepare_only:
             return None
         for folder in {out, *(each.folder for each in planned)}:
             check_folder(folder)
         stack.enter_context(locked(out))
-        most = flags.seeds * (len(planned[0].sides) + bool(against))
+        most = flags.seeds * (2 if against else len(planned[0].sides))
         size = flags.processes or min(
             most, pool.usual_size([settings for *_, settings in variants])
         )

@@ -13,9 +13,9 @@ from analysis.comparing.results import (
     differing_settings,
 )
 from analysis.comparing.statistics import ALPHA, LOOKS, MAX_SEEDS, Paired, holm, verdict_of
-from analysis.provenance import UNRECORDED
+from common.messages import UserError, few, listed
 from configs.settings import NEUTRAL, TRAINING_TEXT
-from data.messages import UserError, few, listed
+from runtime.store.earlier.files import UNRECORDED, mix_readings_of_conversations
 
 UNITS = {"val_loss": "nats a token", "val_bpb": "bits a byte"}
 # Which way is better, by a figure's name. For any other, a verdict only says which way it went.
@@ -73,15 +73,17 @@ class Judgement:
         self.gaps = {(cell.name, v.name): self._gap(cell.variants[0], v) for cell, v in pairs}
         self.trends = list(self._trends())
         gaps, changes = list(self.gaps.values()), [trend.change for trend in self.trends]
+        rounding = ROUNDING if self.is_loss else 0.0
         if margin:  # Each gap at each look gets an equal share of the 5%, and the trends get half.
-            shares = len(cells[0].variants[1:]) * (planned_cells or len(cells))
-            for gap in (gap for gap in gaps if not gap.remark):
-                _judge_within(
-                    gap, margin, ALPHA / shares / len(LOOKS) / (1 + bool(cells[0].labels))
-                )
-            _judge(changes, ROUNDING * self.is_loss, 2 * len(LOOKS))
+            shares = len(cells[0].variants[1:]) * (planned_cells or len(cells)) * len(LOOKS)
+            if cells[0].labels:
+                shares *= 2
+            for gap in gaps:
+                if not gap.remark:
+                    _judge_within(gap, margin, ALPHA / shares)
+            _judge(changes, rounding, 2 * len(LOOKS))
         else:
-            _judge(gaps + changes, ROUNDING * self.is_loss)
+            _judge(gaps + changes, rounding)
         for cell, variant in pairs:
             gap = self.gaps[cell.name, variant.name]
             if gap.verdict in BEST and self.best:
@@ -98,7 +100,7 @@ class Judgement:
         differences = variant.finals(self.metric) - baseline.finals(self.metric)
         too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
         lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
-        unlogged = f"{listed(lacking)} logs no {self.metric}" * bool(lacking)
+        unlogged = f"{listed(lacking)} logs no {self.metric}" if lacking else ""
         tokenizers = {v.first.record["tokenizer"] for v in (baseline, variant)}
         if self.metric in ("val_loss", "train_loss") and len(tokenizers) > 1:
             return Gap(differences, "the tokenizers differ, so only val_bpb compares")
@@ -111,7 +113,9 @@ class Judgement:
             for cell in in_order(self.cells, axis):
                 lines[tuple(v for name, v in cell.labels.items() if name != axis)].append(cell)
             for first, *others in lines.values():
-                for last in others[-1:] if place(first, axis) is not None else others:
+                if place(first, axis) is not None:
+                    others = others[-1:]
+                for last in others:
                     for variant in first.variants[1:]:
                         before, after = (self.gaps[c.name, variant.name] for c in (first, last))
                         change = Gap(
@@ -126,18 +130,23 @@ class Judgement:
         texts = dict.fromkeys(f"{t['size']:,} bytes with digest {t['digest'][:8]}" for t in stored)
         old = sum(UNRECORDED in run.versions(TRAINING_CODE) for run in runs)
         gaps = [variant.finals("val_loss") - baseline.finals("val_loss") for variant in others]
-        found = {
-            f"the runs trained on different texts: {'; '.join(texts)}": len(texts) > 1,
-            f"an earlier release trained {old} of the runs, and did not record its code": old,
-            "a variant has exactly the baseline's losses, so its change took no effect": any(
-                gap and not any(gap.by_seed.values()) for gap in gaps
-            ),
-            "with --allow-future, a lower loss may come from seeing the targets": any(
-                run.settings.get("allow_future") for run in runs
-            ),
-        }
-        starts = filter(None, (_other_start(baseline, variant) for variant in others))
-        return [*unfairness(sizes, max(r.epochs for r in runs)), *filter(found.get, found), *starts]
+        found = unfairness(sizes, max(run.epochs for run in runs))
+        if len(texts) > 1:
+            found.append(f"the runs trained on different texts: {'; '.join(texts)}")
+        if old:
+            found.append(
+                f"an earlier release trained {old} of the runs, and did not record its code"
+            )
+        if any(gap and not any(gap.by_seed.values()) for gap in gaps):
+            found.append(
+                "a variant has exactly the baseline's losses, so its change took no effect"
+            )
+        if any(run.settings.get("allow_future") for run in runs):
+            found.append("with --allow-future, a lower loss may come from seeing the targets")
+        for variant in others:
+            if start := _other_start(baseline, variant):
+                found.append(start)
+        return found
 
 
 def check_metric(metric: str, logged: set[str]) -> None:
@@ -185,8 +194,7 @@ def _obstacle(baseline: Variant, variant: Variant) -> str:
     if len(ours) > 1 or len(theirs) > 1 or (ours != theirs and not differing & TRAINING_TEXT):
         return "the training texts differ"
     records = [run.record for v in (variant, baseline) for run in v.runs.values()]
-    readers = {3 if record.get("conversations") else record.get("reader") for record in records}
-    if {2, 3} <= readers:
+    if mix_readings_of_conversations(records):
         return "an earlier release scored the conversations of some runs otherwise"
     for name in TRAINING_CODE, INIT_WEIGHTS:
         for runs in variant.runs.values(), baseline.runs.values():
@@ -198,25 +206,31 @@ def _obstacle(baseline: Variant, variant: Variant) -> str:
 def _other_start(baseline: Variant, variant: Variant) -> str:
     """How a variant's first weights differ in size from the baseline's, for the first layer."""
     ours, theirs = (v.first.record.get("initial_rms", {}) for v in (variant, baseline))
+    if not theirs:
+        return ""
     found: dict[str, str] = {}
-    for name, rms in ours.items() if theirs else ():
+    for name, rms in ours.items():
         short = re.sub(r"^model\.(layers\.\d+\.)?|\.weight$", "", name)
         if name not in theirs and not short.endswith("gate_proj"):
             found.setdefault(short, f"{short} is its own, with RMS {rms:g}")
         elif abs(rms - theirs.get(name, rms)) > 0.1 * max(rms, theirs.get(name, rms)):
             found.setdefault(short, f"{short} has RMS {rms:g}, not {theirs[name]:g}")
-    return f"{variant.name} starts from other weights: {few([*found.values()], 6)}" * bool(found)
+    if not found:
+        return ""
+    return f"{variant.name} starts from other weights: {few([*found.values()], 6)}"
 
 
 def unfairness(parameters: list[int], epochs: float) -> list[str]:
     spread = max(parameters) / min(parameters) - 1
-    found = {
-        f"the variants' parameters differ by {spread:.1%}, so this also compares size": spread
-        > 0.01,
-        f"the runs train for {epochs:.1f} epochs, so this compares overfitting; give more text or "
-        "fewer --steps": epochs > 1.25 * MANY_EPOCHS,
-    }
-    return [*filter(found.get, found)]
+    found = []
+    if spread > 0.01:
+        found.append(f"the variants' parameters differ by {spread:.1%}, so this also compares size")
+    if epochs > 1.25 * MANY_EPOCHS:
+        found.append(
+            f"the runs train for {epochs:.1f} epochs, so this compares overfitting; give more "
+            "text or fewer --steps"
+        )
+    return found
 
 
 def place(cell: Cell, axis: str) -> float | None:

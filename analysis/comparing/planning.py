@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from analysis import autosize, provenance, summary
+from analysis import summary
 from analysis.comparing.judge import check_metric, unfairness
 from analysis.comparing.variants import (
     Choice,
@@ -19,15 +19,18 @@ from analysis.comparing.variants import (
     variant_settings,
     vary_specs,
 )
+from common.files import CONFIG
+from common.messages import ROOT, UserError, digest, note
 from configs.settings import NEUTRAL, TYPES, Settings, Values, divisors, flag
 from data.corpus import prepare
-from data.files import CONFIG
-from data.messages import ROOT, UserError, digest, note
 from model import Llama, ModelConfig
-from runtime import checks, machine
+from runtime import checks, machine, memory
+from runtime.sizing.planner import CHOSEN
+from runtime.store import provenance
 from runtime.store.checkpoint import Checkpoint, named_tokenizer
+from runtime.store.folder import read_record, read_run_settings
+from runtime.store.metrics import figures_of
 from runtime.store.options import choose_settings
-from runtime.store.run import figures_of, read_record, read_run_settings
 
 
 @dataclass
@@ -54,8 +57,9 @@ class Side:
         before, record = read_run_settings(run).shown(), read_record(run)
         now = self.settings.shown() | {name: before[name] for name in ("lr", "seed")} | changes
         now["compile"] = before["compile"] if now["compile"] == "auto" else now["compile"]
-        for name in (name for name in TYPES if before[name] != now[name] and name not in NEUTRAL):
-            return f"{flag(name)} of {run.name} was {before[name]}, not {now[name]}"
+        for name in TYPES:
+            if before[name] != now[name] and name not in NEUTRAL:
+                return f"{flag(name)} of {run.name} was {before[name]}, not {now[name]}"
         names = {"texts": "text", "training_code": "code", "init_weights": "--init-from model"}
         changed = (names[key] for key, value in self.origin.items() if record.get(key) != value)
         return next((f"the {name} of {run.name} was another" for name in changed), "")
@@ -91,7 +95,7 @@ def plan(flags: Flags, given: Values, against: str | None) -> tuple[Path, list[P
     axes = [*map(setting_of, across_specs(flags))]
     name = f"runs/compare-{short_digest(shared, axes, vary_specs(flags), flags.lrs, against)}"
     for number in itertools.count(1):
-        out = flags.out or Path(name + f"-{number}" * (number > 1))
+        out = flags.out or Path(f"{name}-{number}" if number > 1 else name)
         cells = _cells(flags, given, out)
         if as_typed(given).dry_run:
             break
@@ -124,7 +128,7 @@ def _cells(flags: Flags, given: Values, out: Path) -> list[Planned]:
         values, folder = given | choice.values, out / stem
         if (typed := as_typed(values)).minutes:
             # No run's settings say what was asked for, so the folder's name has to.
-            asked = {name: getattr(typed, name) for name in (*autosize.CHOSEN, "size")}
+            asked = {name: getattr(typed, name) for name in (*CHOSEN, "size")}
             folder /= (
                 f"minutes={typed.minutes:g}-{short_digest(asked, sorted(asked.keys() & values))}"
             )
@@ -147,7 +151,7 @@ def _size_once(flags: Flags, given: Values, folder: Path) -> Values:
         first = read_run_settings(earlier[0])
     else:
         first, _ = choose_settings(given | variant_choices(flags)[names[0]], "compare")
-    return {name: getattr(first, name) for name in autosize.CHOSEN}
+    return {name: getattr(first, name) for name in CHOSEN}
 
 
 def _figures(name: str, config: ModelConfig, settings: Settings) -> set[str]:
@@ -168,7 +172,7 @@ def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
     sizes, epochs, notes = [], 0.0, list[str]()
     logged = {"train_loss", "lr", "grad_norm", "tokens_per_s", "elapsed_s"}
     for side in sides.values():  # A model that cannot fit is refused before any text is read.
-        machine.micro_batch_size(side.settings, side.settings.model_config(), 1)
+        memory.micro_batch_size(side.settings, side.settings.model_config(), 1)
     corpora = [prepare(side.settings, named_tokenizer(side.settings)) for side in sides.values()]
     pairs = [
         (side.settings, corpus.fit(side.settings))
@@ -185,7 +189,8 @@ def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
             vocab_size=settings.vocab_size if source else corpus.tokenizer.size
         )
         logged |= _figures(name, config, settings) | corpus.val.scores(0, set()).keys()
-        logged |= {"mfu", "mfu_by_clock"} if machine.peak_flops(settings.device) else set()
+        if machine.peak_flops(settings.device):
+            logged |= {"mfu", "mfu_by_clock"}
         side.origin = {
             "texts": corpus.texts,
             "training_code": provenance.training_digest(provenance.training_sources()),
@@ -197,9 +202,10 @@ def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
     check_metric(metric or "val_loss", logged)
     # With dropout, another micro-batch size would draw other masks, and a pair would drift apart.
     rows = min(
-        machine.micro_batch_size(s.settings, s.settings.model_config(), 1) for s in sides.values()
+        memory.micro_batch_size(s.settings, s.settings.model_config(), 1) for s in sides.values()
     )
-    for side in (side for side in sides.values() if not side.settings.micro_batch_size):
-        size = max(n for n in divisors(side.settings.batch_size) if n <= rows)
-        side.settings = replace(side.settings, micro_batch_size=size)
+    for side in sides.values():
+        if not side.settings.micro_batch_size:
+            size = max(n for n in divisors(side.settings.batch_size) if n <= rows)
+            side.settings = replace(side.settings, micro_batch_size=size)
     return notes + [f"warning: {warning}" for warning in unfairness(sizes, epochs)]

@@ -10,8 +10,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from analysis.comparing.judge import Judgement, in_order
 from analysis.comparing.results import Cell
-from analysis.logs import series
 from analysis.plots import COLOURS, clipped, save_figure, tidy
+from runtime.store.metrics import series
 
 
 def plot(judged: Judgement, cells: list[Cell], path: Path) -> None:
@@ -32,11 +32,13 @@ def plot(judged: Judgement, cells: list[Cell], path: Path) -> None:
         face = colour if gap.verdict in ("better", "worse", "lower", "higher") else "white"
         axes.plot([gap.mean], [place], "o", color=colour, mfc=face, mew=1.6, ms=7)
         axes.text(1.02, place, gap.verdict, transform=axes.get_yaxis_transform(), va="center")
-    x_label = f"{judged.unit}; " + f"{judged.best} is better; " * bool(judged.best)
+    x_label = f"{judged.unit}; "
+    if judged.best:
+        x_label += f"{judged.best} is better; "
     x_label += "bars are 95% intervals, ticks are seeds"
     tidy(axes, f"Final {judged.figure} minus that of {clipped(cells[0].variants[0].name)}", x_label)
     axes.axvline(0, color="0.3", lw=0.8, zorder=1)
-    names = [clipped(f"{cell.name * bool(cells[1:])} {variant.name}") for cell, variant, _ in rows]
+    names = [clipped(f"{c.name} {v.name}" if cells[1:] else v.name) for c, v, _ in rows]
     axes.set_yticks(range(len(rows)), names, parse_math=False)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.xaxis.set_major_locator(MaxNLocator(6))
@@ -58,5 +60,6 @@ def _plot_curves(judged: Judgement, cell: Cell, axes: Axes) -> None:
     tidy(axes, f"Mean {judged.figure} over seeds", "tokens trained on", judged.unit)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if axes.lines:
-        for label in axes.legend(frameon=False, ncols=1 + (len(cell.variants) > 5)).get_texts():
+        columns = 2 if len(cell.variants) > 5 else 1
+        for label in axes.legend(frameon=False, ncols=columns).get_texts():
             label.set_parse_math(False)

@@ -16,10 +16,10 @@ import torch
 
 import train
 from analysis.comparing import worker
+from common.files import cores
+from common.messages import ROOT, UserError, few
 from configs.settings import Settings
-from data.files import cores
-from data.messages import ROOT, UserError, few
-from runtime import machine
+from runtime import memory
 
 OVERHEAD = 6 * 10**8  # bytes that a process takes before it has a model
 
@@ -33,9 +33,9 @@ class Task(NamedTuple):
 def usual_size(variants: list[Settings]) -> int:
     if (device := variants[0].device) != "cpu":
         return torch.cuda.device_count() if device == "cuda" else 1
-    needs = ((s, *machine.memory_needed(s, s.model_config())) for s in variants)
+    needs = ((s, *memory.memory_needed(s, s.model_config())) for s in variants)
     most = max(OVERHEAD + fixed + each * (s.micro_batch_size or 1) for s, fixed, each in needs)
-    return max(1, min(cores(), machine.memory_size(device) // 2 // most))
+    return max(1, min(cores(), memory.memory_size(device) // 2 // most))
 
 
 class Pool:

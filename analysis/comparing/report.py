@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from analysis.comparing.judge import EARLY, UNITS, Judgement, Trend, divergences
 from analysis.comparing.plots import plot
 from analysis.comparing.results import Cell, Result, Variant, differing_settings
-from data.files import PLOT, read_json, replacing, write_whole
-from data.messages import UserError, few, printable
-from runtime.store.run import RUN_FILES, refuse_to_replace
+from common.files import PLOT, read_json, replacing, write_whole
+from common.messages import UserError, few, printable
+from runtime.store.folder import RUN_FILES, refuse_to_replace
 
 REPORT, RESULTS, TITLE = "report.md", "results.json", "# Comparison\n"
 DIFF_LINES = 400  # the most that a report shows
@@ -167,7 +167,9 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     cells, trends = ([only], []) if only else (judged.cells, judged.trends)
     runs, baseline = [run for cell in cells for run in cell.runs], cells[0].variants[0].name
     differing, setup = differing_settings(runs), describe_setup(runs)
-    notes = [f"{cell.name}: " * bool(cells[1:]) + note for cell in cells for note in cell.notes]
+    notes = cells[0].notes
+    if len(cells) > 1:
+        notes = [f"{cell.name}: {note}" for cell in cells for note in cell.notes]
     warnings = list(dict.fromkeys(line for cell in cells for line in judged.warnings(cell)))
     listed = (f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items())
     subject = (

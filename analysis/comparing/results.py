@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from analysis.comparing.statistics import Paired
-from analysis.logs import series
-from analysis.provenance import UNRECORDED, digest
+from common.code import code_digest
+from common.files import BEST, CONFIG, LAST, LOG
+from common.messages import UserError, command_line, short
 from configs.settings import ADDED, NEUTRAL
-from data.files import BEST, CONFIG, LAST, LOG
-from data.messages import UserError, command_line, short
-from runtime.store.checkpoint import WEIGHTS, read_metadata
-from runtime.store.run import Line, read_log, read_record, read_run_settings, saved_step
+from runtime.store.checkpoint import WEIGHTS
+from runtime.store.earlier.files import UNRECORDED
+from runtime.store.folder import read_record, read_run_settings, saved_step
+from runtime.store.metrics import Line, read_log, series
+from runtime.store.tensors import read_metadata
 
 # Beside a run's settings stand the digests of its code and of the weights that it started from.
 MODEL_CODE, TRAINING_CODE, INIT_WEIGHTS = "model.py", "the code", "the --init-from weights"
@@ -45,7 +47,7 @@ class Result:
 
     @property
     def epochs(self) -> float:
-        return self.tokens / self.record.get("epoch_tokens", self.record["train_tokens"])
+        return self.tokens / self.record["epoch_tokens"]
 
     def final(self, metric: str) -> float | None:
         return None if self.diverged else self.lines[-1].get(metric)
@@ -118,13 +120,13 @@ def read_result(folder: Path) -> Result:
     if "diverged" not in record:
         _check_log(folder, lines, settings.steps)
     values = {MODEL_CODE: UNRECORDED} | settings.shown() | dict.fromkeys(ADDED)
-    with suppress(OSError, ValueError):  # The first release kept no copy.
-        values[MODEL_CODE] = digest((folder / MODEL_CODE).read_text("utf-8"))
+    with suppress(OSError, ValueError):  # The run may have no copy of it.
+        values[MODEL_CODE] = code_digest((folder / MODEL_CODE).read_text("utf-8"))
     # The run's code may have had other settings than this code has.
-    theirs = {n: v for n, v in record.get("settings", {}).items() if n not in (*values, "fast")}
-    for name, value in (theirs | record.get("added_settings", {})).items():
+    theirs = {name: value for name, value in record["settings"].items() if name not in values}
+    for name, value in (theirs | record["added_settings"]).items():
         values[name] = tuple(value) if isinstance(value, list) else value
-    values[TRAINING_CODE] = record.get("training_code", UNRECORDED)
+    values[TRAINING_CODE] = record["training_code"]
     values[INIT_WEIGHTS] = record.get("init_weights")
     del values["out"]
     return Result(folder, values, record, lines)

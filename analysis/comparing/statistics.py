@@ -59,7 +59,9 @@ def verdict_of(interval: tuple[float, float], margin: float) -> str | None:
     low, high = interval
     if -margin < low and high < margin:
         return "equal"
-    return "lower" if high < 0 else "higher" if low > 0 else None
+    if high < 0:
+        return "lower"
+    return "higher" if low > 0 else None
 
 
 def holm(p_values: Sequence[float]) -> list[bool]:

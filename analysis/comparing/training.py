@@ -26,13 +26,13 @@ from analysis.comparing.variants import (
     setting_of,
     vary_specs,
 )
-from configs.settings import NEUTRAL
-from data.messages import (
+from common.messages import (
     UserError,
     count,
     note,
     progress,
 )
+from configs.settings import NEUTRAL
 
 
 class Trainer:
@@ -60,7 +60,9 @@ class Trainer:
         self.pool.run(tasks, self.bar.update)
         self.bar.total = self.bar.n  # Some runs may have gone on from the middle, or diverged.
         results = [*map(read_result, folders)]
-        for result in (result for result in results if result.folder not in self.reused):
+        for result in results:
+            if result.folder in self.reused:
+                continue
             name = f"{result.folder.name}:"
             note(
                 f"{name} diverged"
@@ -90,12 +92,14 @@ class Trainer:
         sides, baseline = planned.sides, cell.variants[0].name
         rates = {name: float(side.settings.lr or 0) for name, side in sides.items()}
         is_given = as_typed(planned.given).lr or "lr" in map(setting_of, vary_specs(self.flags))
-        tuned = sides if self.flags.lrs else {} if is_given else {baseline: sides[baseline]}
-        trials = self.tune(tuned)
-        for variant in (variant for variant in cell.variants if variant.name in trials):
-            variant.trials = trials[variant.name]
-            cell.notes.append(tuning.describe(variant.name, variant.trials))
-        if self.flags.lrs or is_given:
+        if is_given and not self.flags.lrs:
+            return rates
+        trials = self.tune(sides if self.flags.lrs else {baseline: sides[baseline]})
+        for variant in cell.variants:
+            if variant.name in trials:
+                variant.trials = trials[variant.name]
+                cell.notes.append(tuning.describe(variant.name, variant.trials))
+        if self.flags.lrs:
             return rates | {name: tuning.best(losses) for name, losses in trials.items()}
         factor = tuning.best(trials[baseline]) / rates[baseline]
         cell.notes.append(
@@ -109,7 +113,8 @@ class Trainer:
         variants = [Variant(name) for name in sides]
         cell = Cell(variants, planned.choice.values, planned.choice.labels, planned.folder)
         rates, unsettled = self.choose_rates(planned, cell), variants[1:]
-        for look in LOOKS if flags.within else [1]:
+        looks = LOOKS if flags.within else LOOKS[:1]
+        for look in looks:
             # Seed by seed, so that a busy machine slows all variants alike.
             numbers = range(len(variants[0].runs), look * flags.seeds)
             todo = [
@@ -133,7 +138,9 @@ class Trainer:
 
     def train_against(self, planned: Planned, against: Against, out: Path) -> Cell:
         ours = planned.sides[WORKING_TREE]
-        given = planned.given | ({"ffn": ours.settings.ffn} if self.flags.ffn else {})
+        given = dict(planned.given)
+        if self.flags.ffn:
+            given["ffn"] = ours.settings.ffn
         theirs = against.settings(self.pool, given, ours.settings)
         # The baseline's runs stand beside the comparison's folder, where the next edit finds them.
         deciding = {name: value for name, value in theirs.items() if name not in NEUTRAL}

@@ -48,9 +48,9 @@ def describe(name: str, losses: Losses) -> str:
         return (
             f"No learning rate worked for {name}, so its runs take the lowest, untuned: {trials}."
         )
-    edge = ", at an end of the list, so it is not tuned" * (
-        best(losses) in (min(losses), max(losses))
-    )
+    edge = ""
+    if best(losses) in (min(losses), max(losses)):
+        edge = ", at an end of the list, so it is not tuned"
     return (
         f"On a seed that is not reported, the best learning rate for {name} was "
         f"{best(losses):g}{edge}: {trials}."

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import tyro
 
 from analysis.comparing import tuning
-from configs.settings import NEUTRAL, TYPES, Settings, Values, flag, read_config, suggestion
-from data.messages import UserError, hide_secrets
-from runtime.store.options import choose_settings, parse_given
+from common.messages import UserError, hide_secrets
+from configs.settings import NEUTRAL, TYPES, Settings, Values, flag, suggestion
+from runtime.store.options import choose_settings, parse_given, read_config
 
 MAX_VARIANTS = 256  # in all cells together
 WORKING_TREE = "working tree"  # the one variant of --against, beside its baseline

@@ -2,8 +2,8 @@
 
 python -P worker.py CHECKOUT
 
-That may be an older release, so this uses only names that every release has. Each line of stdin
-is a request in JSON, and the answers are such lines too. When stdin ends, the run saves and stops.
+It imports nothing of the project before it knows that checkout. Each line of stdin is a request
+in JSON, and the answers are such lines too. When stdin ends, the run saves and stops.
 """
 
 import dataclasses
@@ -56,15 +56,15 @@ def main() -> None:
         signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    train, messages = (
-        importlib.import_module("nanoglu." * installed + n) for n in ("train", "data.messages")
-    )
+    train = importlib.import_module("nanoglu.train" if installed else "train")
     threading.Thread(target=listen, daemon=True).start()
     for request in map(json.loads, iter(requests.get, "")):
         train.torch.set_num_threads(request["threads"])
         try:
             answer(done=serve(train, request, answer))
-        except (messages.UserError, OSError) as error:
+        except Exception as error:
+            if not isinstance(error, OSError) and type(error).__name__ != "UserError":
+                raise
             answer(error=str(error))
 
 

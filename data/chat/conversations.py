@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from data.messages import UserError, count, few
+from common.messages import UserError, count, few
 
 Message = dict[str, Any]  # Its role, its content, and any other key that its row gave it.
 
@@ -66,7 +66,9 @@ def with_messages(row: dict[str, Any]) -> dict[str, Any]:
 def count_roles(document: str) -> Iterator[str]:
     """Each message's role, and each of its further keys as "role\\0key"."""
     for message in messages_of(document):
-        keys = message.keys() - {"role", "content", "weight" * (message.get("weight") == 0)}
+        keys = message.keys() - {"role", "content"}
+        if message.get("weight") == 0:  # That one is obeyed.
+            keys.remove("weight")
         yield from (message["role"], *(f"{message['role']}\0{key}" for key in keys))
 
 
@@ -119,7 +121,9 @@ def _content(said: Any, unused: Counter[str]) -> Any:
     if not isinstance(said, list) or not all(isinstance(part, dict | str) for part in said):
         return said
     texts = []
-    for part in (part if isinstance(part, dict) else {"text": part} for part in said):
+    for part in said:
+        if isinstance(part, str):
+            part = {"text": part}
         kind = str(part.get("type") or "text")
         found = [part[k] for k in ("text", "value", "content") if isinstance(part.get(k), str)]
         if found and (kind.endswith("text") or "text" in part):
@@ -132,8 +136,10 @@ def _content(said: Any, unused: Counter[str]) -> Any:
 def _messages(value: Any, role: str, unused: Counter[str]) -> list[Message]:
     if not isinstance(value, list | dict):
         return [{"role": role, "content": str(value)}]
+    if isinstance(value, dict):
+        value = [value]
     messages = []
-    for turn in value if isinstance(value, list) else [value]:
+    for turn in value:
         turn = _folded(turn) if isinstance(turn, dict) else {}
         who = turn.pop("role" if "role" in turn else "from", None)
         said = _content(turn.pop("content" if "content" in turn else "value", ""), unused)

@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from common.messages import progress
 from data import text
-from data.batches import Text, Tokens, shuffle
+from data.batches import ALL, Ids, Text, Tokens, shuffle
 from data.chat.conversations import messages_of
 from data.chat.template import Chat
-from data.messages import progress
 from data.tokenizer import Tokenizer
 
 STARTS, UNSCORED = 2**30, 2**31
@@ -151,7 +151,8 @@ class Packed(Tokens):
             rows, open_row = array("q"), False
             for start, length, exchanges in self.documents():
                 fits = length <= context + 1
-                for first, end in [(0, length)] if fits else _windows(exchanges, context):
+                windows = [(0, length)] if fits else _windows(exchanges, context)
+                for first, end in windows:
                     inside = exchanges[
                         max(0, bisect(exchanges, (first,)) - 1) : bisect(exchanges, (end,))
                     ]
@@ -177,8 +178,8 @@ class Packed(Tokens):
             targets[number, : length - 1] = np.where(ids[1:] < UNSCORED, ids[1:], IGNORED)
         return both
 
-    def batch(self, step: int, batch_size: int, context: int, seed: int) -> NDArray[np.int64]:
-        table, rows = self.rows(context), range((step - 1) * batch_size, step * batch_size)
+    def batch(self, step: int, batch_size: int, context: int, seed: int, part: slice = ALL) -> Ids:
+        table, rows = self.rows(context), range((step - 1) * batch_size, step * batch_size)[part]
         places = (divmod(row, len(table)) for row in rows)
         chosen = [shuffle(i, len(table), random.Random(f"{seed} {epoch}")) for epoch, i in places]
         return self.stacked(table[chosen], context)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from common.messages import UserError
 from data.chat.conversations import Message, as_text, describe_unused, is_learnt
-from data.messages import UserError
 from data.published import PublishedTokenizer
 from data.tokenizer import CONFIG, GENERATION, TEMPLATE, Tokenizer
 

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from common.messages import UserError
 from data.chat.conversations import Conversation, Number, conversation, is_turns, shape_of
-from data.messages import UserError
 
 Row = dict[str, Any]
 IDS = "holds numbers, not text; to train on token ids, save them as one .npy and give --tokenizer"
@@ -108,20 +108,25 @@ def choose_column(rows: list[Row], field: str | None) -> str:
         return texts[0]
     if len(rows) == 1 and all(isinstance(cell, dict) and "0" in cell for cell in rows[0].values()):
         raise UserError('it has an object for each column; save it with to_json(orient="records")')
-    choices = list(dict.fromkeys(texts + records * is_wrapper or found or columns))[:30]
+    if is_wrapper:
+        texts += records
+    choices = list(dict.fromkeys(texts or found or columns))[:30]
     shown = (
         f"{c} ({str(found[c][0])[:30]!r})" if c.isdigit() and c in found else repr(c)
         for c in choices
     )
     problem = f"no column is called {field!r}" if field else "cannot tell which column is text"
-    example = f", as in --text-field {choices[-1]}" * (columns[0] == "1")
+    example = f", as in --text-field {choices[-1]}" if columns[0] == "1" else ""
     raise UserError(f"{problem}; name one of {', '.join(shown)} with --text-field{example}")
 
 
 def check_not_ids(rows: list[Row], column: str) -> None:
     """A CSV holds token ids as text, such as "[5, 9]", or "5 9" in a column called input_ids."""
-    spaced = r"|\d+(,? \d+){3,}" * (column != "text")
-    pattern = r"[\[\]\d,.\s]+" if re.search("(ids|tokens)$", column) else r"\[[\d,\s]+\]" + spaced
+    pattern = r"\[[\d,\s]+\]"
+    if re.search("(ids|tokens)$", column):
+        pattern = r"[\[\]\d,.\s]+"
+    elif column != "text":
+        pattern += r"|\d+(,? \d+){3,}"
     cells = [cell for row in rows for cell in _at(row, column) if cell]
     if cells and all(isinstance(cell, str) and re.fullmatch(pattern, cell) for cell in cells):
         raise UserError(f"column {column!r} {IDS}")
@@ -133,7 +138,9 @@ def _documents(value: Any, column: str, unused: Counter[str], joins: bool) -> It
     elif (text := _joined(value)) is not None and (joins or isinstance(value, str)):
         yield text
     elif isinstance(value, list):
-        for item in filter(lambda item: item is not None, value):
+        for item in value:
+            if item is None:
+                continue
             if joins and isinstance(item, Number | int):
                 raise UserError(f"in column {column!r} {IDS}")
             yield from _documents(item, column, unused, joins)

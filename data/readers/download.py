@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from data.files import cache_folder, replacing, write_whole
-from data.messages import UserError, digest, hide_secrets, note, progress
+from common.files import cache_folder, replacing, write_whole
+from common.messages import UserError, digest, hide_secrets, note, progress
 from data.text import CHUNK, Missing
 
 TIMEOUT, RETRIES, BACKOFF = 30, 5, 0.2  # seconds of silence; new tries; the first pause's seconds
@@ -40,7 +40,7 @@ def _update(url: str, path: Path) -> None:
     retry = requests.adapters.Retry(
         RETRIES,
         connect=int(is_public),
-        read=RETRIES * is_public,
+        read=RETRIES if is_public else 0,
         other=0,
         backoff_factor=BACKOFF,
         status_forcelist=(202, 408, 429, *range(500, 600)),

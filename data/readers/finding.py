@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from data.files import BEST, BOARD, CONFIG, LAST, LOCK, LOG, PLOT, RECORD, SAMPLES, cache_folder
+from common.files import BEST, BOARD, CONFIG, LAST, LOCK, LOG, PLOT, RECORD, SAMPLES, cache_folder
 from data.readers.kinds import OURS, TABLES, kind_of
 from data.text import Missing
 

@@ -30,10 +30,12 @@ def kind_of(name: str) -> tuple[str, str]:
 
 def unpacked(name: str, raw: IO[bytes]) -> IO[bytes]:
     """The file from its start, decompressed as it is read."""
+    raw.seek(0)
+    if not (packing := kind_of(name)[1]):
+        return raw
     from fsspec.compression import compr
 
-    raw.seek(0)
-    return compr[PACKED[packing]](raw, mode="rb") if (packing := kind_of(name)[1]) else raw
+    return compr[PACKED[packing]](raw, mode="rb")
 
 
 def why_not_text(name: str, raw: IO[bytes], encoding: str) -> str:

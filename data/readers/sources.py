@@ -1,4 +1,4 @@
-"""The reader of folders, globs, tables, archives, URLs and datasets."""
+"""The reader of files, folders, globs, tables, archives, URLs and datasets."""
 
 import io
 import json
@@ -8,21 +8,25 @@ import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any, TextIO
 from urllib.parse import unquote, urlsplit
 
+from common.files import PAGE, absolute, is_hub_name, is_url
+from common.messages import UserError, count, few, hide_secrets, unescape
+from data import hub
 from data.chat.conversations import Conversation, count_roles, describe_unused, with_messages
-from data.files import PAGE, absolute, is_hub_name, is_url
-from data.messages import UserError, count, few, hide_secrets
-from data.readers import columns, earlier, finding, kinds, tables
+from data.readers import columns, finding, kinds, plain, tables
 from data.readers.download import download
 from data.readers.kinds import ARCHIVES, ARROW, TABLES, kind_of
-from data.text import CHUNK, PLAIN, RULES, Chunk, Reader, Source, blaming
+from data.text import CHUNK, MARKER, Chunk, Source, blaming
 
+if TYPE_CHECKING:
+    from configs.settings import Settings
+
+PLAIN = "the plain text"
 HEAD = 1000  # rows from which the column is chosen
 
 
@@ -33,14 +37,34 @@ def dataset_parts(name: str) -> list[str]:
     return [path, config, split or "train"]
 
 
-@dataclass
-class AnyReader(Reader):
-    downloads: dict[str, Path] = field(default_factory=dict)
-    left_out: dict[str, list[str]] = field(default_factory=partial(defaultdict, list))  # by reason
-    unused: Counter[str] = field(default_factory=Counter)  # what rows held beside their text
-    roles: Counter[str] = field(default_factory=Counter)
-    unclear: list[str] = field(default_factory=list)  # tables that were read as plain text
-    surrogates: int = 0
+class Reader:
+    """It turns sources into documents, and notes what it has read and what it has left out."""
+
+    # The version of these rules, which a run records. To change what any source gives, raise it
+    # and keep the old behaviour in runtime/store/earlier/reading.py, for stored runs.
+    rules = 4
+    reads_ids = True  # Whether a .bin or a .npy is token ids.
+    distrusts_val_data = True  # Whether --val-data that copies --data is always set aside.
+
+    def __init__(self, settings: "Settings"):
+        self.encoding, self.text_field = settings.encoding, settings.text_field
+        self.may_chat = not settings.text_field
+        self.split_on = unescape(settings.split_on or "")
+        self.cuts = {MARKER: ""}
+        if self.split_on:
+            self.cuts.setdefault(self.split_on, self.split_on if settings.keep_marker else "")
+        self.downloads: dict[str, Path] = {}
+        self.loose: set[Path] = set()  # files that are tables only if they clearly are
+        self.shapes = defaultdict[str, list[str]](list)  # what was read, and of which files
+        self.left_out = defaultdict[str, list[str]](list)  # by reason
+        self.unused = Counter[str]()  # what rows held beside their text
+        self.roles = Counter[str]()
+        self.unclear: list[str] = []  # tables that were read as plain text
+        self.surrogates = 0
+
+    def identity(self, source: Source) -> object:
+        """It is the same for two names of one file."""
+        return source.resolve() if isinstance(source, Path) else source
 
     def find(self, names: Iterable[str]) -> list[Source]:
         return list(dict.fromkeys(chain.from_iterable(map(self._find, map(absolute, names)))))
@@ -51,6 +75,8 @@ class AnyReader(Reader):
             return [name]
         if name.startswith("hf:") or is_hub_name(name):
             path, _, split = dataset_parts(name)
+            if is_hub_name(name):
+                hub.announce(path)
             saved = [f for f in (Path(path, split), Path(path)) if (f / "state.json").is_file()]
             return self._find(str(saved[0])) if saved else [name]  # by save_to_disk
         if Path(name).is_file():
@@ -66,9 +92,7 @@ class AnyReader(Reader):
         self.left_out[reason].append(name)
 
     def _is_wanted_file(self, path: Path) -> bool:
-        kind, packing = kind_of(path.name)
-        is_newer = kind in (*ARCHIVES, ".arrow") or packing not in ("", ".gz")
-        if not path.is_file() or (self.rules == 1 and is_newer):
+        if not path.is_file():
             self._leave_out(path.name, "not a regular file")
             return False
         with suppress(Exception), path.open("rb") as raw:  # Reading it will say what is wrong.
@@ -76,17 +100,24 @@ class AnyReader(Reader):
         return True
 
     def _is_wanted(self, name: str, raw: IO[bytes]) -> bool:
-        is_ours = raw.read(len(PAGE)) == PAGE.encode() and self.rules == RULES
+        is_ours = self._is_our_page(raw)
         raw.seek(0)
         if reason := kinds.OURS if is_ours else kinds.why_not_text(name, raw, self.encoding):
             self._leave_out(name, reason)
         return not reason
 
+    def _is_our_page(self, raw: IO[bytes]) -> bool:
+        return raw.read(len(PAGE)) == PAGE.encode()
+
     def local_files(self, source: Source) -> list[Path]:
-        if isinstance(source, Path) or is_url(source):
-            return [source if isinstance(source, Path) else self.downloads[source]]
+        if isinstance(source, Path):
+            return [source]
+        if is_url(source):
+            return [self.downloads[source]]
         folder = Path(dataset_parts(source)[0])
-        return sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_absolute() else []
+        if not folder.is_absolute():  # It is on the Hub.
+            return []
+        return sorted(filter(Path.is_file, folder.rglob("*")))
 
     def read(self, source: Source) -> Iterator[Chunk]:
         with blaming(hide_secrets(str(source))):
@@ -128,8 +159,9 @@ class AnyReader(Reader):
         if not packing:  # Going back in a compressed one means decompressing from its start.
             entries.sort(key=lambda entry: entry[0])
         names = defaultdict(set)  # of each folder
-        for part in (part for path, *_ in entries for part in (path, *path.parents[:-1])):
-            names[part.parent].add(part.name)
+        for path, *_ in entries:
+            for part in path, *path.parents[:-1]:
+                names[part.parent].add(part.name)
         project = finding.is_project((path.name, size) for path, size, _ in entries)
         for path, size, opener in entries:
             parts = path, *path.parents[:-1]
@@ -152,31 +184,40 @@ class AnyReader(Reader):
         if (kind := kind_of(name)[0]) in ARROW:
             yield from self._read_rows(name, tables.arrow_rows(kinds.unpacked(name, raw), kind))
             return
-        if kind in TABLES and is_loose and self.rules > 1:
-            with self.decoded(kinds.unpacked(name, raw)) as file:
+        if kind in TABLES and is_loose:
+            with plain.decoded(kinds.unpacked(name, raw), self.encoding) as file:
                 kind = kind if self._is_table(self._rows(file, kind)) else ""
             if not kind and not finding.PROJECT_FILE.fullmatch(name):
                 self.unclear.append(name)
-        with self.decoded(kinds.unpacked(name, raw)) as file:
+        with plain.decoded(kinds.unpacked(name, raw), self.encoding) as file:
             if kind in TABLES:
                 yield from self._read_rows(name, self._rows(file, kind))
-            elif kind == ".ipynb" and self.rules > 1:
+            elif kind == ".ipynb":
                 self.shapes["the cells"].append(name)
                 yield from self.documents([self._mended(_cells(file))])
             else:
-                yield from self.read_plain(name, file)
+                self.shapes[PLAIN].append(name)
+                yield from self.documents(iter(lambda: file.read(CHUNK), ""))
+
+    def documents(self, blocks: Iterable[str]) -> Iterator[Chunk]:
+        return plain.documents(blocks, self.cuts, trims=bool(self.split_on))
 
     def _rows(self, file: TextIO, kind: str) -> tables.Rows:
         if kind in (".csv", ".tsv"):
-            return tables.csv_rows(
-                file, "," if kind == ".csv" else "\t", self.text_field, self.rules
-            )
-        return tables.json_rows(file, flatten=self.rules == 1)
+            return tables.csv_rows(file, "," if kind == ".csv" else "\t", self.text_field)
+        return tables.json_rows(file)
 
     def _column(self, head: list[columns.Row]) -> str:
-        if self.rules < RULES:
-            return earlier.choose_column(head, self.text_field, self.rules)
         return columns.choose_column(head, self.text_field)
+
+    def _check_column(self, head: list[columns.Row], column: str) -> None:
+        columns.check_not_ids(head, column)
+
+    def _with_messages(self, rows: tables.Rows) -> Iterator[columns.Row]:
+        return map(with_messages, rows)
+
+    def _texts(self, row: columns.Row, column: str) -> list[str]:
+        return columns.texts_of(row, column, self.may_chat, self.unused, joins=True)
 
     def _is_table(self, rows: tables.Rows) -> bool:
         """Among source code or notes, a file is one only if its rows clearly are documents."""
@@ -187,26 +228,24 @@ class AnyReader(Reader):
         return False
 
     def _read_rows(self, name: str, rows: tables.Rows) -> Iterator[Chunk]:
-        may_chat, is_current = not self.text_field and self.rules > 1, self.rules == RULES
         with closing(rows):
-            each = map(with_messages, rows) if self.rules > 1 else rows
+            each = self._with_messages(rows)
             head = list(islice(each, 2))
             if not any(columns.same_name(key, self.text_field or "text") for key in chain(*head)):
                 head += islice(each, HEAD - 2)
             column = self._column(head) if any(head) else "text"
-            if is_current:
-                columns.check_not_ids(head, column)
+            self._check_column(head, column)
             self.shapes[f"column {column!r}" if column else "the conversations"].append(name)
             beside, elsewhere, number = set[str](), Counter[str](), 0
             for number, row in enumerate(chain(head, each), 1):
                 try:
-                    texts = columns.texts_of(row, column, may_chat, self.unused, is_current)
+                    texts = self._texts(row, column)
                 except UserError as error:
                     raise UserError(f"row {number} {error}") from error
                 filled = (key for key, value in row.items() if value)
                 if texts:
                     beside.update(filled)
-                elif may_chat and columns.shape_of(row):
+                elif self.may_chat and columns.shape_of(row):
                     continue  # Its note says why it has nothing to learn.
                 else:
                     elsewhere.update(key for key in filled if columns.has_words(row[key]))
@@ -225,7 +264,9 @@ class AnyReader(Reader):
 
     def _check_elsewhere(self, elsewhere: Counter[str], beside: set[str], rows: int) -> None:
         """Rows without the text may have it under another key."""
-        for key in elsewhere if self.rules == RULES and not self.text_field else ():
+        if self.text_field:
+            return
+        for key in elsewhere:
             if elsewhere[key] > max(2, rows / (2 if key in beside else 10)):
                 raise UserError(
                     f"{elsewhere[key]:,} of {rows:,} rows have their text under {key!r}; give "
@@ -240,16 +281,18 @@ class AnyReader(Reader):
         return text
 
     def check(self, sources: list[Source]) -> None:
+        """Refuse flags that none of the sources would use."""
         names = [urlsplit(s).path if isinstance(s, str) else s.name for s in sources]
         has_rows = any(kind_of(name)[0] in TABLES | ARCHIVES for name in names)
         has_rows |= any(isinstance(source, str) and not is_url(source) for source in sources)
-        if self.text_field and not has_rows and self.rules == RULES:
+        if self.text_field and not has_rows:
             raise UserError(
                 f"--text-field needs a table, and {few([Path(n).name for n in names], 3)} would be "
                 f"read as plain text; a table's name ends in one of {', '.join(sorted(TABLES))}"
             )
 
     def take_notes(self) -> list[str]:
+        """What the user should know of the sources that were read since the last call."""
         notes = [f"left out {few(names)}: {reason}" for reason, names in self.left_out.items()]
         notes += describe_unused(self.unused)
         if self.surrogates:
@@ -263,7 +306,8 @@ class AnyReader(Reader):
         return notes
 
     def summary(self) -> dict:
-        return super().summary() | {"messages": self.roles}
+        shapes = (f"{shape} of {few(names, 1)}" for shape, names in self.shapes.items())
+        return {"shapes": "; ".join(shapes), "messages": self.roles}
 
 
 def _cells(file: TextIO) -> str:

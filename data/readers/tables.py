@@ -9,24 +9,22 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Generator
-from functools import partial
+from collections.abc import Callable, Generator
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
+from common.messages import UserError, listed
 from data.chat.conversations import Number, shape_of
-from data.messages import UserError, listed
-from data.readers import earlier
 from data.readers.columns import Row, is_words, same_name
 from data.readers.download import Unreachable
-from data.text import RULES
 
 Rows = Generator[Row, None, None]
 MAX_ROW = 64 * 2**20  # characters
 
 
-def _separator(head: list[str], usual: str, field: str) -> str:
-    """The one that cuts the header, and the largest share of the rows, into as many cells."""
+def _find_separator(head: list[str], usual: str, field: str | None) -> tuple[int, str]:
+    """The lines to skip, which are none, and the separator: the one that cuts the header, and the
+    largest share of the rows, into as many cells."""
 
     def share_alike(separator: str) -> float:
         rows = [row for row in csv.reader(head, delimiter=separator) if any(row)]
@@ -35,9 +33,9 @@ def _separator(head: list[str], usual: str, field: str) -> str:
         fits = width > 1 and 2 * number >= len(rows) and width in map(len, headers)
         return number / len(rows) if fits else 0
 
-    if same_name(next(filter(str.strip, head), "").strip('"\n'), field):
-        return "\x1f"  # It has one column, so nothing separates.
-    return max([usual, *",;\t|"], key=share_alike)
+    if same_name(next(filter(str.strip, head), "").strip('"\n'), field or "text"):
+        return 0, "\x1f"  # It has one column, so nothing separates.
+    return 0, max([usual, *",;\t|"], key=share_alike)
 
 
 def _is_name(cell: str) -> bool:
@@ -51,7 +49,9 @@ def _find_header(rows: list[list[str]], field: str | None) -> tuple[int, list[st
     """How many of the first rows are no data, and the columns' names, or else their numbers."""
     rows = [[cell.strip() for cell in row] for row in rows]
     filled = [sum(map(bool, row)) for row in rows]
-    full = max(filled) - (max(filled) > 2)  # An index column may have no name.
+    full = max(filled)
+    if full > 2:  # An index column may have no name.
+        full -= 1
     first = next(n for n, cells in enumerate(filled) if cells >= full)
     names, below = rows[first], rows[first + 1 :]  # Emptier rows above them are a title.
     numbers = [str(n + 1) for n in range(len(names))]
@@ -81,7 +81,13 @@ def _find_header(rows: list[list[str]], field: str | None) -> tuple[int, list[st
     )
 
 
-def csv_rows(file: TextIO, usual_separator: str, field: str | None, rules: int = RULES) -> Rows:
+def csv_rows(
+    file: TextIO,
+    usual_separator: str,
+    field: str | None,
+    find_separator: Callable[..., tuple[int, str]] = _find_separator,
+    find_header: Callable[..., tuple[int, list[str]]] = _find_header,
+) -> Rows:
     def read_line() -> str:
         if len(line := file.readline(MAX_ROW + 1)) > MAX_ROW:
             raise UserError(f"a row has over {MAX_ROW:,} characters; save it as a text file")
@@ -91,19 +97,16 @@ def csv_rows(file: TextIO, usual_separator: str, field: str | None, rules: int =
     lines = iter(read_line, "")
     head = list(islice(lines, 50))
     try:
-        if rules == RULES:
-            separator = _separator(head, usual_separator, field or "text")
-        else:
-            wanted = "text" if not field or field.isdecimal() and rules > 1 else field
-            title, separator = earlier.find_header(head, usual_separator + ",;\t|", wanted)
-            del head[:title]
+        title, separator = find_separator(head, usual_separator, field)
+        del head[:title]
         # Many TSV files quote nothing. It shows in a cell that goes on after a quote: "Hi" I said
         bare = usual_separator == "\t" and re.search(r'(^|\t)"[^"\t]*"[^"\t\n]', "\t".join(head))
         quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
         reader = csv.reader(chain(head, lines), delimiter=separator, quoting=quoting, strict=True)
         first = list(islice(reader, 20))
-        find = _find_header if rules == RULES else partial(earlier.header_of, rules=rules)
-        start, header = find(first, field) if first else (0, [])
+        if not first:
+            return
+        start, header = find_header(first, field)
         for number, cells in enumerate(chain(first[start:], reader), start + 1):
             is_short = not start and len(cells) < len(header) and any(cells)
             if is_short or any(cells[len(header) :]):
@@ -148,7 +151,10 @@ def json_rows(file: TextIO, flatten: bool = False) -> Rows:
             begins = text[:40].partition("\n")[0]
             raise UserError(f"row {number} is not valid JSON: {begins!r}, or {size}") from error
         number += 1
-        yield value if isinstance(value, dict) else {} if value is None else {"text": value}
+        if value is None:
+            yield {}
+        else:
+            yield value if isinstance(value, dict) else {"text": value}
 
 
 def _decoded(value: Any, kind: Any) -> Any:

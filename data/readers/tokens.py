@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from common.files import absolute, cache_folder, is_ids, is_url, parsing, write_whole
+from common.messages import UserError, count, few, hide_secrets, progress
 from data.batches import Ids, Text, Tokens
 from data.cache import key, stamp
-from data.files import absolute, cache_folder, is_ids, is_url, parsing, write_whole
 from data.holdout import HELD_OUT
-from data.messages import UserError, count, few, hide_secrets, progress
 from data.readers.download import download
 from data.readers.finding import matches
 from data.text import CHUNK
@@ -155,19 +155,17 @@ def open_ids(settings: "Settings", tokenizer: Tokenizer | None) -> dict[str, Any
     def scanned(names: Iterable[str]) -> dict[Shard, Text]:
         found = ([download(n)] if is_url(n) else matches(absolute(n)) for n in names)
         shards = [_open(path, tokenizer.size) for paths in found for path in paths]
-        for shard in filter(lambda shard: not shard.length, shards):
-            raise UserError(f"{shard.path} is empty")
+        for shard in shards:
+            if not shard.length:
+                raise UserError(f"{shard.path} is empty")
         return {shard: _scan(shard, tokenizer) for shard in shards}
 
     named, held = scanned(settings.data), scanned(settings.val_data)
     kept = {shard: text for shard, text in named.items() if text not in held.values()}
     notes = []
     if not kept:
-        kept, held, notes = (
-            named,
-            {},
-            ["--val-data is all of --data, so a part of that is held out"],
-        )
+        kept, held = named, {}
+        notes.append("--val-data is all of --data, so a part of that is held out")
     elif len(kept) < len(named):
         notes = [
             f"not training on {count(len(named) - len(kept), 'file')} that --val-data also has"
@@ -176,8 +174,10 @@ def open_ids(settings: "Settings", tokenizer: Tokenizer | None) -> dict[str, Any
     length = train.ids_in(settings.max_bytes)
     whole = val.count if held else int(HELD_OUT * length)
     scored = min(whole, val.ids_in(settings.val_bytes))
-    notes += [f"stopped reading at --max-bytes {settings.max_bytes}"] * (length < train.count)
-    notes += [f"held-out text is capped at --val-bytes {settings.val_bytes}"] * (0 < scored < whole)
+    if length < train.count:
+        notes.append(f"stopped reading at --max-bytes {settings.max_bytes}")
+    if 0 < scored < whole:
+        notes.append(f"held-out text is capped at --val-bytes {settings.val_bytes}")
     train.keep(0, length if held else length - scored)
     val.keep(0 if held else length - scored, scored)
     shapes = f"the token ids of {few([shard.path.name for shard in kept], 1)}"

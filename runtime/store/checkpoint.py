@@ -2,36 +2,36 @@
 
 import inspect
 import json
-import re
-import shutil
+import math
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from configs.settings import ADDED, Settings, convert_types, flag
-from data.files import (
+from common.files import (
     BEST,
     LAST,
-    RECORD,
     is_hub_name,
     parsing,
     read_json,
     rename,
-    replacing,
     write_whole,
 )
-from data.messages import UserError, few, note
-from data.text import MANY_DOCUMENTS
+from common.messages import UserError, few, note
+from configs.settings import ADDED, Settings, convert_types, flag
+from data.borrowing import borrow_named
+from data.hub import download
+from data.published import read_tokenizer
 from data.tokenizer import CONFIG, FILES, OwnTokenizer, Tokenizer
 from model import FFNS, Llama, ModelConfig
 from runtime import checks
-from runtime.machine import check_fit
+from runtime.memory import check_fit
+from runtime.store.earlier.files import restore_prompt_start
+from runtime.store.tensors import read_tensors, save_tensors
 
 FORMAT_VERSION = 1
 MODEL_SOURCE = Path(inspect.getfile(Llama)).read_text("utf-8-sig")  # The user may go on editing.
@@ -76,11 +76,7 @@ class Checkpoint:
             raise UserError(f"the tokenizer in {folder} has more tokens than its model")
         tokenizer.other_ends = ends
         tokenizer.uses_bos, tokenizer.opening = bool(start.get("begins")), start.get("opening")
-        if "nanoglu_format_version" in stored and not start:  # The first release left that out.
-            with suppress(OSError, UserError, LookupError, TypeError):
-                text = read_json(folder.resolve().parent / RECORD)["texts"]["training"]
-                tokenizer.uses_bos = text["documents"] >= MANY_DOCUMENTS
-                tokenizer.opening = None if tokenizer.uses_bos else tokenizer.encode("\n")[-1]
+        restore_prompt_start(tokenizer, stored, folder)
         return cls(folder, config, tokenizer, stored)
 
     def load(
@@ -109,20 +105,24 @@ class Checkpoint:
         else:
             edited = edited or not checks.is_llama(model)
             same = not edited
-        problems = problems or ["the code gives other logits"] * (not same)
+        if not same and not problems:
+            problems = ["the code gives other logits"]
         # Between two Llamas, a difference means damage, or an architecture that we lack.
         if problems and not (allow_edits and edited):
             name = self.stored.get("architectures", ["Llama"])[0]
-            subclass = self.stored["model_type"] == EDITED and name != "Llama"
+            advice = "Open it with the model.py that trained it, which its run keeps"
+            if self.stored["model_type"] == EDITED and name != "Llama":
+                advice += f", as in nanoglu.load(..., model={name})"
+            if edited:
+                advice += ". Or give sample.py or eval.py --allow-edits, or train.py --init-from"
             raise UserError(
                 f"{self.folder} is not the model that model.py and its config.json describe: "
-                f"{problems[0]}. Open it with the model.py that trained it, which its run keeps"
-                + f", as in nanoglu.load(..., model={name})" * subclass
-                + ". Or give sample.py or eval.py --allow-edits, or train.py --init-from" * edited
+                f"{problems[0]}. {advice}"
             )
         for problem in problems:
-            afresh = ", which start afresh" * problem.startswith("it lacks")
-            note(f"{self.folder} is opened under other code than trained it: {problem}{afresh}")
+            if problem.startswith("it lacks"):
+                problem += ", which start afresh"
+            note(f"{self.folder} is opened under other code than trained it: {problem}")
         return model.to(device).eval()
 
     def _fill(self, model: Llama) -> tuple[list[str], dict[str, Any]]:
@@ -172,8 +172,6 @@ def named_tokenizer(settings: Settings) -> Tokenizer | None:
         return Checkpoint.open(settings.init_from).tokenizer
     if settings.tokenizer in ("bpe", "chars"):
         return None
-    from data.borrowing import borrow_named
-
     return borrow_named(settings.tokenizer) or Checkpoint.open(settings.tokenizer).tokenizer
 
 
@@ -186,8 +184,6 @@ def locate(name: str) -> Path:
         raise UserError(f"{name} holds no checkpoint: no config.json, best/ or last/")
     if not is_hub_name(name):
         raise UserError(f"{name}: no such run or checkpoint folder")
-    from data.hub import download
-
     _read_config(download(name, "config.json"))  # It may refuse before any weights are fetched.
     return download(name, "config.json", "model*.safetensors", f"{WEIGHTS}.index.json", *FILES)
 
@@ -200,8 +196,6 @@ def _read_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
     if "tokenizer.model" in files and b"trained_by_nanoglu" in files.get(CONFIG, b""):
         with parsing(folder / "tokenizer.model"):
             return OwnTokenizer(files["tokenizer.model"] or b"empty", files)
-    from data.published import read_tokenizer
-
     return read_tokenizer(folder, files, bos, eos)
 
 
@@ -261,7 +255,8 @@ def _to_transformers(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
     own = {
         f.name: getattr(config, f.name) for f in fields(config) if f.name not in (*NAMES, "dropout")
     }
-    own |= {"ffn_dim": config.ffn_dim} if config.ffn_dim not in (None, config.width) else {}
+    if config.ffn_dim not in (None, config.width):
+        own["ffn_dim"] = config.ffn_dim
     # This hidden_act also stops LlamaForCausalLM, which takes any model_type with a warning.
     kind = type(model).__name__, EDITED, "see the run's model.py"
     if checks.is_llama(model):
@@ -285,7 +280,9 @@ def _to_transformers(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
 def source_of(model_class: type[Llama]) -> str:
     """model.py, followed by the subclasses that lead to `model_class`."""
     parts = [MODEL_SOURCE]
-    for subclass in (c for c in reversed(model_class.__mro__) if c not in Llama.__mro__):
+    for subclass in reversed(model_class.__mro__):
+        if subclass in Llama.__mro__:
+            continue
         text = f"class {subclass.__name__}: pass  # Python kept no source for it.\n"
         with suppress(OSError, TypeError):
             text = inspect.getsource(subclass)
@@ -298,7 +295,7 @@ def _some_logits(model: Llama) -> Tensor:
     """A few of the model's logits, from all along a fixed text."""
     with checks.probing(model):
         logits = model(checks.some_tokens(model))[0].flip(0).cpu()
-    return logits[:: -(-len(logits) // 32), :: -(-logits.shape[1] // 32)]
+    return logits[:: math.ceil(len(logits) / 32), :: math.ceil(logits.shape[1] / 32)]
 
 
 def _with_bos(tokenizer: Tokenizer) -> bytes:
@@ -356,53 +353,9 @@ def save(
         (target / "resume").mkdir(exist_ok=True)
         save_tensors(kept := target / f"resume/{metadata['step']}.safetensors", *state)
     save_tensors(target / WEIGHTS, dict(model.named_weights()), metadata)
-    for stale in set(target.glob("resume/*.safetensors")) - {kept} if state else ():
-        with suppress(PermissionError):  # The next save takes it.
-            stale.unlink()
+    if state:
+        for stale in set(target.glob("resume/*.safetensors")) - {kept}:
+            with suppress(PermissionError):  # The next save takes it.
+                stale.unlink()
     if target != folder:
         rename(target, folder)
-
-
-def _checksum(tensors: dict[str, Tensor], metadata: str) -> str:
-    crc = zlib.crc32(metadata.encode())
-    for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {tensor.dtype}".encode(), crc)
-        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
-    return f"{crc:08x}"
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    stored = json.dumps(metadata)
-    header = {"format": "pt", "nanoglu": stored, "crc32": _checksum(tensors, stored)}
-    # safetensors writes through a file of a random name. After a kill, the next save removes it.
-    (scratch := path.with_name(".writing")).mkdir(exist_ok=True)
-    try:
-        with replacing(path, scratch) as partial:
-            safetensors.torch.save_file(tensors, partial, header)
-            partial.chmod(scratch.stat().st_mode & 0o666)  # It was for its owner alone.
-    except safetensors.SafetensorError as error:  # It has the system's error only as text.
-        number = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(number[1]) if number else 0, str(error), str(path)) from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Tensors and metadata from one read, since a trainer may replace the file between two."""
-    content = path.read_bytes()
-    with parsing(path):
-        tensors = safetensors.torch.load(content)
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        entries = {"nanoglu": "{}"} | (header.get("__metadata__") or {})
-        if "crc32" in entries and entries["crc32"] != _checksum(tensors, entries["nanoglu"]):
-            raise ValueError("its checksum is wrong")
-        if "crc32" not in entries and any(t.isnan().any() for t in tensors.values()):
-            raise ValueError("some of its values are not numbers")
-        return tensors, json.loads(entries["nanoglu"])
-
-
-def read_metadata(path: Path) -> dict[str, Any]:
-    """What `save_tensors` stored beside the tensors, without reading those."""
-    with parsing(path), safetensors.safe_open(path, "pt") as file:
-        return json.loads((file.metadata() or {}).get("nanoglu", "{}"))

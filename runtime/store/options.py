@@ -10,47 +10,55 @@ A resumed run has two layers: its config.toml, and the flags.
 """
 
 import math
-from dataclasses import dataclass, replace
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict, get_type_hints
+from typing import Any, TypedDict
 
-from configs.settings import CHANGEABLE, TYPES, Settings, flag, parse, read_config
-from data.files import absolute
-from data.messages import UserError, listed
+from common.files import CONFIG, absolute
+from common.messages import UserError, listed, short
+from configs.flags import asks_for_help, parse
+from configs.help import help_text
+from configs.settings import (
+    CHANGEABLE,
+    TYPES,
+    Settings,
+    Values,
+    convert_types,
+    flag,
+    preset_names,
+    read_preset,
+    read_toml,
+)
 from data.tokenizer import Tokenizer
-from runtime import machine
+from runtime import finetuning, machine, trackers
 from runtime.optimizer import default_lr
+from runtime.sizing.planner import Planner
 from runtime.store.checkpoint import named_tokenizer
-from runtime.store.run import read_run_settings
+from runtime.store.earlier.files import upgrade_config
+from runtime.store.folder import read_run_settings
+
+# The flags, for parsing. A TypedDict comes back with only the keys that were typed.
+Given = TypedDict("Given", {"config": str, "resume": str} | TYPES, total=False)  # type: ignore[misc]
 
 
-@dataclass(frozen=True)
-class Start:
-    config: str | None = None
-    """A TOML file of settings, or a preset: default, stories, shakespeare, tinystories-15m,
-    gpu-124m, compare or finetune. Flags override it."""
-    resume: str | None = None
-    """Continue the run in this folder."""
-
-
-@dataclass(frozen=True)
-class Flags:
-    """Train a LLaMA-style model on your text, or on Python's standard library."""
-
-    start: Start
-    settings: Settings
-
-
-# The same flags, for parsing. A TypedDict comes back with only the keys that were typed.
-Given = TypedDict("Given", get_type_hints(Start) | TYPES, total=False)  # type: ignore[misc]
-
-
-def parse_given(argv: list[str], preset: str = "default") -> dict[str, Any]:
+def parse_given(argv: list[str], preset: str = "default") -> Values:
     """The values of the flags that were typed. --help shows the preset's as the defaults."""
     Settings().check_values()  # An edit may have taken a flag's name.
-    if {"-h", "--help"} & set(argv):
-        parse(Flags, argv, default=Flags(Start(), Settings(**read_config(preset))))
+    if asks_for_help(argv):
+        print(help_text(Settings(**read_preset(preset))))
+        sys.exit(0)
     return dict(parse(Given, argv))
+
+
+def read_config(name: str) -> Values:
+    """The values in a preset or a TOML file, checked against the settings' names and types."""
+    if name in preset_names():
+        return read_preset(name)
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
+    return convert_types(upgrade_config(read_toml(path), path), path)
 
 
 def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bool]:
@@ -69,13 +77,19 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
             )
         return resumed_settings(Path(resume).expanduser(), flags), True
     name = config or preset
-    base, file = (read_config(name), {}) if name == "default" else ({}, read_config(name))
+    base: Values = {}
+    file: Values = {}
+    if name == "default":
+        base = read_preset(name) | {"origin": "the default preset"}
+    else:
+        file = read_config(name)
     if source := (file | flags).get("init_from"):
-        from runtime import finetuning
-
         base, file = finetuning.layers(
             source, name == "default" == preset, file if config else {}, flags
         )
+    if config and name != "default":
+        what = f"the {name} preset" if name in preset_names() else name
+        base["origin"] = f"{what}, in place of the default preset"
     if "fit_vocab" in base and flags.get("steps", 0) > base["steps"]:  # on the default preset
         base["eval_every"] *= math.isqrt(flags["steps"] // base["steps"])  # Or scoring takes over.
     if "vocab_size" in flags:  # A size that is asked for is meant, whatever a preset would fit.
@@ -89,19 +103,27 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
     if "context" in flags:
         flags = {"fit_context": False} | flags
     settings = Settings(**fitting | base | file | flags)
+    if typed_flags := [flag(name) for name in given if name != "config"]:
+        settings = replace(settings, origin=f"{settings.origin}, and {listed(typed_flags)}")
     if (tokenizer := named_tokenizer(settings)) and not source:
         settings = replace(settings, vocab_size=tokenizer.size)
     # --size and --minutes choose what neither the flags nor the file have fixed. But they do
     # replace the shape of a command's own preset, and as flags, a file's shape and its steps.
-    free = {"dim", "layers", "heads", "kv_heads"} if flags.get("size") or not config else set()
-    free |= {"steps"} if flags.get("minutes") else set()
+    free = set()
+    if flags.get("size") or not config:
+        free |= {"dim", "layers", "heads", "kv_heads"}
+    if flags.get("minutes"):
+        free.add("steps")
     return resolve(settings, flags.keys() | (file.keys() - free), tokenizer), False
 
 
 def resolve(settings: Settings, fixed: set[str], tokenizer: Tokenizer | None = None) -> Settings:
     """Check the settings, and fill in what they leave to this machine and working folder."""
     planned = settings.size is not None or settings.minutes is not None
-    (settings.check_values if planned else settings.check)()
+    if planned:  # Its shape is still to be chosen.
+        settings.check_values()
+    else:
+        settings.check()
     device, trained = machine.choose_device(settings.device), settings.tokenizer in ("bpe", "chars")
     settings = replace(
         settings,
@@ -113,12 +135,8 @@ def resolve(settings: Settings, fixed: set[str], tokenizer: Tokenizer | None = N
         precision=machine.choose_precision(settings.precision, device),
     )
     if settings.log_with:
-        from runtime import trackers
-
         trackers.check(settings.log_with)
     if planned:
-        from analysis.autosize import Planner
-
         settings = Planner(settings, fixed, tokenizer).plan()
     settings = replace(settings, lr=settings.lr or default_lr(settings))
     settings.check()
@@ -128,7 +146,7 @@ def resolve(settings: Settings, fixed: set[str], tokenizer: Tokenizer | None = N
 def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
     if flags.get("size") or flags.get("minutes"):
         raise UserError("--resume keeps what --size and --minutes chose; --steps extends a run")
-    saved = read_run_settings(run)
+    saved = replace(read_run_settings(run), origin=short(run / CONFIG))
     device = flags.get("device", saved.device if saved.device in machine.devices() else "auto")
     if machine.choose_device(device) != saved.device:  # These were chosen for the saved device.
         flags = {"precision": "auto", "compile": "auto"} | flags

@@ -12,16 +12,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 ROOT = Path(__file__).resolve().parents[1]  # where train.py is
-HAS_ANALYSIS = (ROOT / "analysis/watching.py").exists()  # The core also runs without that folder.
+INDENT = 10  # the width of the labels before a run's first and last lines
 
 
 class UserError(Exception):
@@ -94,7 +96,35 @@ def listed(values: Iterable[object]) -> str:
 
 
 def few(names: Sequence[str], shown: int = 5) -> str:
-    return listed(names[:shown]) + (f" and {len(names) - shown:,} more" if names[shown:] else "")
+    if len(names) > shown:
+        return f"{listed(names[:shown])} and {len(names) - shown:,} more"
+    return listed(names)
+
+
+def screen_width() -> int | None:
+    """The terminal's columns, or None if the notes go to a file."""
+    with suppress(OSError, ValueError):
+        return os.get_terminal_size(sys.stderr.fileno()).columns or None
+    return None
+
+
+def wrapped(text: str) -> str:
+    """Each line broken between words where the terminal would break it inside one."""
+    width = screen_width()
+    if not width:
+        return text
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    options["subsequent_indent"] = " " * INDENT
+    return "\n".join(textwrap.fill(line, width, **options) for line in text.split("\n"))
+
+
+def quoted_line(text: str) -> str:
+    """As many of a text's first words as fit a line, marked as a quotation."""
+    room = max(20, min(screen_width() or 100, 100) - INDENT)
+    if len(text) > room:
+        beginning = text[: room - 2]
+        text = (beginning.rpartition(" ")[0].rstrip() or beginning[:-1]) + "..."
+    return "| ".rjust(INDENT) + text
 
 
 def unescape(text: str) -> str:
@@ -114,7 +144,14 @@ def command_line(verb: str, *arguments: str) -> str:
     python = "python" if shutil.which("python") == sys.executable else short(sys.executable)
     words = [python, short(ROOT / f"{verb}.py"), *arguments]
     if sys.argv[0].startswith("nanoglu "):
-        words[:2] = [*([] if shutil.which("nanoglu") else [python, "-m"]), "nanoglu", verb]
+        words = ["nanoglu", verb, *arguments]
+        if not shutil.which("nanoglu"):
+            words = [python, "-m", *words]
+    return typed(*words)
+
+
+def typed(*words: str) -> str:
+    """Words as a shell needs them."""
     if os.name == "nt":
         return subprocess.list2cmdline(words)
     return " ".join(shlex.quote(w) if w.isprintable() else _in_hex(w) for w in words)
@@ -145,8 +182,6 @@ def _exit_status(error: BaseException) -> object:
             message = "out of memory; take a smaller model, --context or --num-samples"
         case ModuleNotFoundError(name="datasets" | "gguf" | "tokenizers"):
             message = f"this needs the {error.name} package: pip install {error.name}"
-        case ModuleNotFoundError(name="analysis" | "data.readers" | "data.chat"):
-            message = f"this needs {error.name}, which is in the repository beside the core"
         case _ if not isinstance(error, UserError | OSError):
             return traceback.format_exc()
     return f"error: {printable(message)}"
@@ -173,8 +208,10 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
         if argv is None and os.environ.get("WORLD_SIZE", "1") != "1":
             # This skips the process group's teardown, in which NCCL can block and gloo can abort.
             sys.stdout.flush()
-            print(f"{status}\n" * isinstance(status, str), end="", file=sys.stderr, flush=True)
-            os._exit(1 if isinstance(status, str) else status or 0)
+            if isinstance(status, str):
+                print(status, file=sys.stderr, flush=True)
+                status = 1
+            os._exit(status or 0)
         if status is not None:
             sys.exit(status)
 

@@ -1,5 +1,6 @@
 """How long a run will take here, from timing a few steps on made-up text."""
 
+import math
 import statistics
 import time
 from dataclasses import replace
@@ -58,7 +59,7 @@ def expected_seconds(settings: Settings, config: ModelConfig, processes: int = 1
     token, update = step_parts(settings, small, rows)
     flop = token / small.flops_per_token
     update *= config.parameters / small.parameters
-    evaluations = -(-settings.steps // settings.eval_every)
+    evaluations = math.ceil(settings.steps / settings.eval_every)
     held_out = min(settings.val_bytes / 3.5, settings.tokens) * evaluations
     flops = settings.tokens * scored.flops_per_token + held_out * config.flops_per_token / 3
     return flops * flop / processes + settings.steps * update

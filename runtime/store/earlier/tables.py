@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from common.messages import UserError
 from data.chat.conversations import is_turns, shape_of
-from data.messages import UserError
 from data.readers.columns import Row, same_name
 
 NO_SEPARATOR = "\x1f"

@@ -1,4 +1,4 @@
-"""--size and --minutes, turned into plain settings by the rules of sizing.py."""
+"""--size and --minutes, turned into plain settings by rules.py."""
 
 import math
 import time
@@ -6,15 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from analysis import sizing, timing
+from common.messages import note
 from configs.settings import Settings
 from data.corpus import prepare
-from data.messages import note
 from data.preview import preview
 from data.readers.download import Unreachable
 from data.tokenizer import Tokenizer
-from runtime import machine
+from runtime import memory
+from runtime.job import Job
 from runtime.shortcuts import as_scored
+from runtime.sizing import rules, timing
 
 SHAPE = {"dim", "layers", "heads", "kv_heads"}
 CHOSEN = SHAPE | {"vocab_size", "context", "batch_size", "steps", "dropout", "weight_decay"}
@@ -31,8 +32,8 @@ class Planner:
         if tokenizer:  # That settles the vocabulary, and --init-from all but the steps.
             fixed = fixed | (CHOSEN - {"steps"} if settings.init_from else {"vocab_size"})
         self.fixed = {name: getattr(settings, name) for name in fixed & CHOSEN}
-        self.job, self.start = machine.Job(settings.device, settings.precision), time.monotonic()
-        self.size = settings.size and sizing.parse_size(settings.size)
+        self.job, self.start = Job(settings.device, settings.precision), time.monotonic()
+        self.size = settings.size and rules.parse_size(settings.size)
         # These stand until the text is read, and for a dry run that cannot see all of it.
         self.text_tokens, self.held_out = math.inf, settings.val_bytes / 3.5
         self.vocab_size: int | None = None
@@ -44,13 +45,13 @@ class Planner:
 
     def plan(self) -> Settings:
         # The sampled softmax has been measured on CPUs only.
-        self.set(negatives=sizing.NEGATIVES if self.settings.device == "cpu" else 0)
+        self.set(negatives=rules.NEGATIVES if self.settings.device == "cpu" else 0)
         if self.size:
             self.set_size(self.size)
         elif {"dim", "layers"} & self.fixed.keys():  # The user has chosen the size.
             if "dim" in self.fixed:
                 self.set(
-                    **sizing.shape(1, self.settings, {"layers": self.settings.layers} | self.fixed)
+                    **rules.shape(1, self.settings, {"layers": self.settings.layers} | self.fixed)
                 )
             self.read_text()
         else:
@@ -58,17 +59,16 @@ class Planner:
         parameters = self.with_real_vocabulary.model_config().parameters
         if self.settings.minutes and "steps" not in self.fixed:
             self.fill_the_time()
-            return replace(
-                self.settings, size=None, minutes=self.seconds_left / 60
-            )  # for pacing.py
+            # pacing.py gets the minutes that are left.
+            return replace(self.settings, size=None, minutes=self.seconds_left / 60)
         if self.settings.minutes:
             note("the run's length is that of --steps, however many --minutes it takes")
-        self.set_length(min(sizing.TOKENS_A_PARAMETER * parameters, self.most_tokens))
+        self.set_length(min(rules.TOKENS_A_PARAMETER * parameters, self.most_tokens))
         return replace(self.settings, size=None, minutes=None)
 
     @property
     def most_tokens(self) -> float:
-        return (self.settings.max_epochs or sizing.MAX_EPOCHS) * self.text_tokens
+        return (self.settings.max_epochs or rules.MAX_EPOCHS) * self.text_tokens
 
     @property
     def seconds_left(self) -> float:
@@ -91,7 +91,7 @@ class Planner:
             return
         with self.job.together():
             if not settings.prepare_only:
-                machine.micro_batch_size(settings, settings.model_config(), 1)
+                memory.micro_batch_size(settings, settings.model_config(), 1)
             corpus = prepare(settings, self.tokenizer)
         asked = settings.tokens_to_learn(corpus.train.text.size)
         self.settings = replace(settings, vocab_size=asked, fit_vocab=False)
@@ -107,14 +107,14 @@ class Planner:
         return replace(self.settings, vocab_size=self.vocab_size or self.settings.vocab_size)
 
     def outline(self, size: float) -> None:
-        self.set(**sizing.outline(size))
-        self.set(**sizing.shape(size, self.settings, self.fixed))
+        self.set(**rules.outline(size))
+        self.set(**rules.shape(size, self.settings, self.fixed))
 
     def set_size(self, size: float) -> None:
         """--size counts the whole vocabulary, as far as the text fills it."""
         self.outline(size)
         self.read_text()
-        self.set(**sizing.shape(size, self.with_real_vocabulary, self.fixed))
+        self.set(**rules.shape(size, self.with_real_vocabulary, self.fixed))
 
     def choose_size(self) -> None:
         size = 1e6
@@ -122,16 +122,16 @@ class Planner:
             self.outline(size)
             tokens = self.seconds_left / self.seconds_a_token()
             flops = tokens * as_scored(self.settings, self.settings.vocab_size).flops_per_token
-            size = sizing.best_size(flops, math.inf)
+            size = rules.best_size(flops, math.inf)
             if size < 3e6:
                 break
         for _ in range(2):  # and again, if the text turns out to be too small for that size
             self.outline(size)
             if self.settings.negatives:  # Then more of a vocabulary comes on top, nearly free.
-                larger = sizing.sampled_vocabulary(tokens)
+                larger = rules.sampled_vocabulary(tokens)
                 self.set(vocab_size=max(self.settings.vocab_size, larger))
             self.read_text()
-            if (fitting := sizing.best_size(flops, self.text_tokens)) >= 0.8 * size:
+            if (fitting := rules.best_size(flops, self.text_tokens)) >= 0.8 * size:
                 break
             size = fitting
 
@@ -139,20 +139,21 @@ class Planner:
         """The batch is still to be chosen and grows with the job, so each process times one."""
         rows = self.settings.batch_size
         if "batch_size" not in self.fixed:
-            on_gpu = self.settings.device == "cuda"
-            rows = max(rows, on_gpu * GPU_TOKENS // self.settings.context) * self.job.size
+            if self.settings.device == "cuda":
+                rows = max(rows, GPU_TOKENS // self.settings.context)
+            rows *= self.job.size
         return self.time_step(rows)[0]
 
     def time_step(self, batch_size: int) -> tuple[float, float]:
         """The seconds that the job takes for a token and for an update, by its slowest process."""
         processes = self.job.size
         settings = replace(
-            self.with_real_vocabulary, batch_size=-(-batch_size // processes) * processes
+            self.with_real_vocabulary, batch_size=math.ceil(batch_size / processes) * processes
         )
         settings.check()
         config = settings.model_config()
         with self.job.together():
-            rows = machine.micro_batch_size(settings, config, processes)
+            rows = memory.micro_batch_size(settings, config, processes)
             parts = timing.step_parts(settings, as_scored(settings, config.vocab_size), rows)
         token, update = map(max, zip(*self.job.gather(parts), strict=True))
         return token / processes, update
@@ -165,11 +166,11 @@ class Planner:
     def set_length(self, tokens: float) -> None:
         if "steps" in self.fixed:  # then no larger a batch than suits so many steps
             tokens = min(tokens, (self.settings.steps * 2048) ** 2 / 1e6)
-        self.set(batch_size=sizing.batch_size(tokens, self.settings.context, self.job.size))
+        self.set(batch_size=rules.batch_size(tokens, self.settings.context, self.job.size))
         self.set(steps=max(1, round(tokens / self.settings.batch_size / self.settings.context)))
         tokens = self.settings.tokens
-        self.set(**sizing.recipe(self.settings.steps, tokens / self.text_tokens))
-        self.set(**sizing.intervals(self.settings.steps, tokens, self.evaluation))
+        self.set(**rules.recipe(self.settings.steps, tokens / self.text_tokens))
+        self.set(**rules.intervals(self.settings.steps, tokens, self.evaluation))
 
     def fill_the_time(self) -> None:
         """Estimate the steps. pacing.py corrects them as the run goes."""
@@ -177,15 +178,15 @@ class Planner:
         token, update = self.time_step(self.settings.batch_size)
         batch = self.settings.batch_size * self.settings.context
         step = batch * token + update
-        evaluations = -(-self.settings.steps // self.settings.eval_every)
+        evaluations = math.ceil(self.settings.steps / self.settings.eval_every)
         scoring = evaluations * self.evaluation * token
         steps = max(self.seconds_left - scoring, self.seconds_left / 2) / step
         if steps * batch > self.most_tokens:
             took = timing.duration(self.most_tokens / batch * step + scoring)
             note(
-                f"more than {sizing.MAX_EPOCHS} epochs of this text would only overfit, so the "
+                f"more than {rules.MAX_EPOCHS} epochs of this text would only overfit, so the "
                 f"run stops early, after about {took}; more text would use the time"
             )
             steps = self.most_tokens / batch
         self.set(steps=max(1, round(steps)))
-        self.set(**sizing.intervals(self.settings.steps, self.settings.tokens, self.evaluation))
+        self.set(**rules.intervals(self.settings.steps, self.settings.tokens, self.evaluation))

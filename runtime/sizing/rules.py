@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from common.messages import UserError
 from configs.settings import Settings, divisors
-from data.messages import UserError
 
 BEST_SIZE = 1.05e6, 0.42  # parameters that end lowest after 1e13 FLOPs, and their power of FLOPs
 TOKENS_A_PARAMETER = 20  # for --size alone, as in Hoffmann et al. (2022)
@@ -55,12 +55,18 @@ def outline(size: float) -> dict[str, int]:
     }
 
 
+def _usual_head_dim(dim: int) -> int:
+    if dim < 384:
+        return 48
+    return 64 if dim < 1536 else 128
+
+
 def shape(size: float, settings: Settings, given: dict[str, Any]) -> dict[str, int]:
     """The width, depth and heads nearest to a size, as the model itself counts its parameters."""
 
     def at(dim: int, layers: int) -> dict[str, int]:
         fitting = [n for n in divisors(dim // 2) if n % given.get("kv_heads", 1) == 0] or [1]
-        head_dim = 48 if dim < 384 else 64 if dim < 1536 else 128
+        head_dim = _usual_head_dim(dim)
         heads = given.get("heads") or min(fitting, key=lambda n: abs(math.log(dim / n / head_dim)))
         kv_heads = given.get("kv_heads") or min(divisors(heads), key=lambda n: abs(n - heads / 2.5))
         return {"dim": dim, "layers": layers, "heads": heads, "kv_heads": kv_heads}
@@ -78,7 +84,8 @@ def shape(size: float, settings: Settings, given: dict[str, Any]) -> dict[str, i
     # At a multiple of 3 all FFNs are equally large, and round sizes multiply faster.
     finest = math.lcm(2 * given.get("heads", given.get("kv_heads", 1)), 4)
     unit = math.lcm(finest, 3)
-    steps = [n for n in ((384, 192) if size > 1e7 else ()) + (96, 48, 24) if n % unit == 0]
+    round_sizes = (384, 192, 96, 48, 24) if size > 1e7 else (96, 48, 24)
+    steps = [n for n in round_sizes if n % unit == 0]
     depths = sorted(range(1, 1025), key=lambda layers: abs(math.log(layers / usual)))
     tried = []
     for step in sorted({*steps, unit, finest}, reverse=True):
@@ -98,16 +105,17 @@ def sampled_vocabulary(tokens: float) -> int:
 def batch_size(tokens: float, context: int, processes: int) -> int:
     """A longer run does best with a larger batch."""
     sequences = _power_of_two(2048 * (tokens / 1e6) ** 0.5 / context, 8, 4096)
-    return -(-sequences // processes) * processes
+    return math.ceil(sequences / processes) * processes
 
 
 def recipe(steps: int, epochs: float) -> dict[str, float]:
     """A short run needs a short memory and --embed-init; a text that repeats, regularising."""
-    values = {
-        "momentum": round(min(max(1 - 3 / steps**0.5, 0.8), 0.95), 2),
-        "embed_init": 0.0 if steps > SHORT_RUN else 4.5 if epochs < 1 else 1.0,
-    }
-    return values | ({"dropout": 0.1, "weight_decay": 0.3} if epochs > FRESH_EPOCHS else {})
+    values = {"momentum": round(min(max(1 - 3 / steps**0.5, 0.8), 0.95), 2), "embed_init": 0.0}
+    if steps <= SHORT_RUN:
+        values["embed_init"] = 4.5 if epochs < 1 else 1.0
+    if epochs > FRESH_EPOCHS:
+        values |= {"dropout": 0.1, "weight_decay": 0.3}
+    return values
 
 
 def intervals(steps: int, tokens: int, evaluation: float) -> dict[str, int]:

@@ -6,12 +6,11 @@ those to come. The steps at which they end are stored as `milestones`, so the ru
 
 import statistics
 import time
-from dataclasses import replace
 
-from analysis.sizing import MAX_EPOCHS
-from analysis.timing import evaluation_cost
-from data.files import CONFIG, write_whole
-from runtime.store.run import Line, Run
+from runtime.sizing.rules import MAX_EPOCHS
+from runtime.sizing.timing import evaluation_cost
+from runtime.store.metrics import Line
+from runtime.store.run import Run
 
 PARTS = 20
 
@@ -32,17 +31,11 @@ class Pacer:
         self.guess = run.corpus.val.count * evaluation_cost(settings) / tokens  # in steps
         self.seconds: list[float] = []  # of each plain step in this part
         self.evaluation, self.since = 0.0, time.monotonic()
-        self.plan(_spread(0, settings.steps, min(PARTS, settings.steps)))
-
-    def plan(self, milestones: tuple[int, ...]) -> None:
-        run = self.run
-        run.settings = replace(run.settings, steps=milestones[-1], milestones=milestones)
-        if run.writes:
-            write_whole(run.folder / CONFIG, run.settings.to_toml())
+        run.move_last_step(_spread(0, settings.steps, min(PARTS, settings.steps)))
 
     def __call__(self, step: int, line: Line) -> None:
         took, self.since = time.monotonic() - self.since, time.monotonic()
-        milestones, every = self.run.settings.milestones, self.run.settings.eval_every
+        milestones, every = self.run.timetable.milestones, self.run.settings.eval_every
         if step % every == 0:
             self.evaluation = took
         elif step > 1:  # The first step also compiles.
@@ -54,4 +47,6 @@ class Pacer:
             left = self.deadline - time.monotonic() - evaluations * pause
             steps = min(*self.run.job.gather(int(left / each)), self.most - step)
             done = milestones.index(step) + 1
-            self.plan(milestones[:done] + _spread(step, steps, len(milestones) - done))
+            self.run.move_last_step(
+                milestones[:done] + _spread(step, steps, len(milestones) - done)
+            )

@@ -16,7 +16,7 @@ from typing import Any
 from platformdirs import user_cache_dir
 from safetensors import SafetensorError
 
-from data.messages import UserError
+from common.messages import UserError
 
 # What a run's folder holds.
 CONFIG, RECORD, LOG, SAMPLES = "config.toml", "run.json", "metrics.jsonl", "samples.txt"

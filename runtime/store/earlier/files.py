@@ -1,0 +1,72 @@
+"""The files of earlier releases' runs, brought to today's form as they are read."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.files import RECORD, read_json
+from common.messages import UserError
+from data.text import MANY_DOCUMENTS
+from data.tokenizer import Tokenizer
+
+UNRECORDED = "unrecorded"  # the code of steps that a release trained without a digest of it
+
+
+def upgrade_config(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Before --hold-out, every run split its text by position. `fast` never changed a result."""
+    if "fast" in values or path.with_name(RECORD).exists():
+        values = {"hold_out": "by-position"} | values
+    return {name: value for name, value in values.items() if name != "fast"}
+
+
+def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
+    """run.json with the fields that its release did not have yet."""
+    lacking: dict[str, Any] = {
+        "reader": 1,
+        "data_code": "",
+        "conversations": record.get("reader") == 3,
+        "epoch_tokens": record.get("train_tokens"),
+        "training_code": UNRECORDED,
+        "added_settings": {},
+    }
+    settings = {name: value for name, value in record.get("settings", {}).items() if name != "fast"}
+    return lacking | record | {"settings": settings}
+
+
+def upgrade_optimizer_state(tensors: dict[str, Tensor], rest: dict[str, Any]) -> dict[str, Any]:
+    """It used to be tensors alone, named "parameter/key", or "parameter/key/number" for a float."""
+    if rest:
+        return rest
+    state: dict[str, dict[str, Any]] = {}
+    for full_name, tensor in tensors.items():
+        name, key, *is_number = full_name.split("/")
+        state.setdefault(name, {})[key] = tensor.tolist() if is_number else {"tensor": full_name}
+    return {"optimizer": "Muon", "state_dict": {"state": state}}
+
+
+def restore_prompt_start(tokenizer: Tokenizer, stored: dict[str, Any], checkpoint: Path) -> None:
+    """The first release did not say how prompts begin, so that follows from the run's text."""
+    if "nanoglu_format_version" not in stored or stored.get("nanoglu_prompts"):
+        return
+    with suppress(OSError, UserError, LookupError, TypeError):
+        text = read_json(checkpoint.resolve().parent / RECORD)["texts"]["training"]
+        tokenizer.uses_bos = text["documents"] >= MANY_DOCUMENTS
+        tokenizer.opening = None if tokenizer.uses_bos else tokenizer.encode("\n")[-1]
+
+
+def may_have_saved(record: dict[str, Any], logged_step: int, first_save: int) -> bool:
+    """Where the record does not say, a log that goes beyond the first save does."""
+    return record.get("saved", logged_step > first_save)
+
+
+def misread_conversations(record: dict[str, Any], has_conversations: bool) -> bool:
+    """893bc88 scored conversations otherwise, and without its cache that cannot be repeated."""
+    return has_conversations and record["reader"] == 2
+
+
+def mix_readings_of_conversations(records: list[dict[str, Any]]) -> bool:
+    """Whether some of these runs are of that release's reading, and some of a later one."""
+    readers = {3 if record["conversations"] else record["reader"] for record in records}
+    return {2, 3} <= readers

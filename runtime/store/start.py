@@ -1,0 +1,127 @@
+"""Before a run's first step: open its folder, prepare its text, and settle its settings."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from common.files import BEST, CONFIG, LAST
+from common.messages import UserError, command_line, few, hide_secrets, note, short
+from configs.settings import TEXT, Settings
+from data.corpus import Corpus, find_cached, prepare
+from data.tokenizer import Tokenizer
+from runtime import memory
+from runtime.compiling import choose_compile
+from runtime.generation import choose_start
+from runtime.job import Job
+from runtime.shortcuts import as_scored
+from runtime.store.checkpoint import WEIGHTS, Checkpoint, named_tokenizer
+from runtime.store.earlier.files import may_have_saved, misread_conversations
+from runtime.store.earlier.reading import reader_of
+from runtime.store.folder import claim, read_record, read_run_settings, saved_step
+from runtime.store.metrics import Line, read_log
+from runtime.store.tensors import read_tensors
+
+
+@dataclass(frozen=True)
+class Start:
+    """A run's folder as it was found. In a new one, all but the `folder` are empty."""
+
+    folder: Path
+    step: int  # the one that last/ holds
+    checkpoint: Checkpoint | None  # that one, or the one of --init-from
+    record: dict[str, Any]  # run.json
+    best: Line  # the step and the scores of best/
+    on_exit: ExitStack  # It unlocks the folder, and closes whatever else is added to it.
+
+
+@contextmanager
+def open_folder(settings: Settings, resume: bool, job: Job) -> Iterator[Start]:
+    """Make or find the run's folder, and keep other trainers out of it until the block ends."""
+    with ExitStack() as on_exit:
+        folder = job.ask_first(lambda: claim(settings, resume, on_exit))
+        record: dict[str, Any] = {}
+        step, checkpoint, best = 0, None, Line()
+        with job.together():
+            if resume:
+                record = read_record(folder)
+                step = _step_to_resume(folder, record, settings)
+            if source := folder / LAST if step else settings.init_from:
+                checkpoint = Checkpoint.open(source)
+                checkpoint.check_shape(settings)
+            # A model that cannot fit is refused before any text is read.
+            memory.micro_batch_size(settings, settings.model_config(), job.size)
+        if resume:
+            best = job.ask_first(lambda: _read_best(folder / BEST))
+        yield Start(folder, step, checkpoint, record, best, on_exit)
+
+
+def _step_to_resume(folder: Path, record: dict[str, Any], settings: Settings) -> int:
+    step = saved_step(folder)
+    if step > settings.steps:
+        raise UserError(f"{folder} is at step {step}, past --steps {settings.steps}")
+    if not step:
+        logged = max((line["step"] for line in read_log(folder)), default=0)
+        if may_have_saved(record, logged, min(settings.save_every, settings.steps - 1)):
+            again = command_line("train", "--config", short(folder / CONFIG))
+            raise UserError(f"{folder / LAST} is gone; repeat the run with: {again}")
+    return step
+
+
+def _read_best(best: Path) -> Line:
+    """A damaged best/ is set aside, so that it blocks nothing."""
+    if not best.exists():
+        return {}
+    try:
+        Checkpoint.open(best)
+        metadata = read_tensors(best / WEIGHTS)[1]
+        return {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
+    except (UserError, OSError, KeyError) as error:
+        shutil.rmtree(aside := best.with_name(f"{BEST}-damaged"), ignore_errors=True)
+        note(f"{error}; it is now {best.rename(aside).name}/, and {BEST}/ starts afresh")
+        return {}
+
+
+def prepare_text(settings: Settings, start: Start, job: Job) -> Corpus:
+    """The training text and the held-out text as token ids, with their tokenizer."""
+    with job.together():
+        tokenizer = start.checkpoint.tokenizer if start.checkpoint else named_tokenizer(settings)
+        if not start.record:
+            return prepare(settings, tokenizer)
+        # Text that is named anew is read, to see that it is the same.
+        reread = bool(TEXT & {*settings.differences(read_run_settings(start.folder))})
+        return prepare_again(settings, tokenizer, start.record, reread)
+
+
+def prepare_again(
+    settings: Settings, tokenizer: Tokenizer | None, record: dict[str, Any], reread: bool = False
+) -> Corpus:
+    """The corpus of the run whose run.json is `record`. While it is cached, no text is read."""
+    if tokenizer and not reread and (corpus := find_cached(tokenizer, record)):
+        return corpus
+    corpus = prepare(settings, tokenizer, reader_of(record["reader"], settings))
+    if misread_conversations(record, corpus.chats) and (not tokenizer or tokenizer.template):
+        note("this run began under an earlier reading of conversations, so its scores may shift")
+        return corpus
+    for name, before in record["texts"].items():
+        if before != (now := corpus.texts[name]):
+            names = settings.val_data if name == "held-out" and settings.val_data else settings.data
+            origin = few([*map(hide_secrets, names)]) or "the standard library"
+            form = "of size {size:,} in {documents:,} documents (hash {digest:.8})"
+            raise UserError(
+                f"the {name} text from {origin} has changed: it was {form.format(**before)} and is "
+                f"{form.format(**now)}; to train on other text, start a new run with --init-from"
+            )
+    return corpus
+
+
+def settle(settings: Settings, corpus: Corpus, start: Start, job: Job) -> Settings:
+    """Choose what depends on the text: the steps, the context, and whether to compile."""
+    with job.together():
+        settings = corpus.fit(settings)
+        base = start.checkpoint.tokenizer if start.checkpoint else None
+        choose_start(corpus, settings.tokens, base)
+        flops = as_scored(settings, corpus.tokenizer.size).flops_per_token
+        return replace(settings, compile=choose_compile(settings, flops))
