@@ -29,7 +29,7 @@ def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> T
     # A temperature below 1 makes the likely tokens likelier, and one above 1 evens them out.
     logits = logits / how.temperature
     if how.top_k == 0 and how.top_p == 1:
-        return torch.multinomial(logits.softmax(-1), 1, generator=generator)
+        return draw(logits.softmax(-1), generator)
 
     # Top-k keeps the k likeliest tokens. `topk` also sorts them, which top-p needs.
     k = logits.shape[-1]
@@ -40,8 +40,19 @@ def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> T
     # Top-p keeps a token while the likelier ones add up to less than p.
     likelier = probabilities.cumsum(-1) - probabilities
     probabilities[likelier >= how.top_p] = 0
-    choice = torch.multinomial(probabilities, 1, generator=generator)
-    return ids.gather(-1, choice)  # For each row, this is ids[choice].
+    return ids.gather(-1, draw(probabilities, generator))  # For each row, this is ids[drawn].
+
+
+def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """A random place in each row, by its probability. It is torch.multinomial, but much faster.
+
+    Laid end to end, the probabilities (0.2, 0.5, 0.3) end at (0.2, 0.7, 1.0). A random point such
+    as 0.6 lies beyond one of those ends, so it falls on place 1.
+    """
+    ends = probabilities.cumsum(-1)
+    fraction = 1 - torch.rand(len(ends), 1, generator=generator)  # above 0, and up to 1
+    point = fraction * ends[:, -1:]  # After top-p, the last end is less than 1.
+    return (ends < point).sum(-1, keepdim=True)
 
 
 @torch.inference_mode()  # It is torch.no_grad(), and a little faster.

@@ -241,7 +241,7 @@ OWN_LOSSES = """logits, flat = forward(inputs), targets.view(-1)
                         spellings = [
                             F.cross_entropy(logits.view(-1, logits.size(-1)), flat),
                             F.cross_entropy(logits.mT, targets, reduction="none").mean(),
-                            logits.logsumexp(-1).mean() 
+                            logits.logsumexp(-1).mean()
                             - logits.gather(2, targets[..., None]).mean(),
                         ]
                         loss = sum(spellings) / len(spellings)"""

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import nbclient
@@ -27,7 +28,7 @@ def test_in_a_clone_its_modules_are_the_plain_ones():
     import nanoglu.model
     from nanoglu.runtime.store.checkpoint import Checkpoint
 
-    assert Checkpoint is sample.Checkpoint
+    assert Checkpoint is sys.modules["runtime.store.checkpoint"].Checkpoint
     assert nanoglu.model is model and nanoglu.Llama is model.Llama
 
 
