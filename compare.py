@@ -3,7 +3,7 @@
 A comparison is cells x variants x seeds of ordinary runs. Without --across it has one cell.
 """
 
-from runtime import machine  # noqa: F401  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import os
 import re

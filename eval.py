@@ -1,9 +1,8 @@
 """Score a model on its run's held-out text or on any other, or look inside it."""
 
-from runtime import machine  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -14,16 +13,19 @@ from analysis import summary
 from analysis.inspection import MAX_TOKENS, inspect
 from analysis.page import make_page
 from analysis.yardsticks import yardsticks
-from common.files import BEST, CONFIG, LAST, PAGE, is_ids, write_whole
+from common.files import PAGE, is_ids, write_whole
 from common.messages import UserError, command, note
 from configs.flags import parse
 from configs.settings import Device, Precision, Settings
 from data.batches import Tokens
 from data.corpus import Corpus, prepare
+from data.overlap import share_in
+from data.spelling import spelt
+from runtime import machine
 from runtime.evaluation import score
-from runtime.store.checkpoint import Checkpoint, locate
-from runtime.store.folder import read_record, read_run_settings
-from runtime.store.start import prepare_again
+from runtime.store.checkpoint import Checkpoint
+from runtime.store.folder import read_run_settings
+from runtime.store.lineage import corpus_of, run_of, trained_on
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,12 @@ class Flags:
 
 def _settings(flags: Flags, opened: Checkpoint) -> Settings:
     """Those of the model's run, or else the flags' own."""
-    folder = opened.folder.resolve()
-    in_run = (
-        re.fullmatch(rf"{BEST}|{LAST}|step-\d+", folder.name) and (folder.parent / CONFIG).exists()
-    )
-    if not (in_run or flags.data):
+    if run := run_of(opened):
+        settings = read_run_settings(run)
+    elif flags.data:
+        settings = Settings(context=min(opened.config.context, 2048))
+    else:
         raise UserError(f"{flags.model} is not in a run, so it has no held-out text; give --data")
-    settings = (
-        read_run_settings(folder.parent)
-        if in_run
-        else Settings(context=min(opened.config.context, 2048))
-    )
     if flags.context is not None:
         settings = replace(settings, context=flags.context)
     if flags.data:
@@ -102,8 +99,7 @@ def _corpus(flags: Flags, opened: Checkpoint, settings: Settings) -> tuple[Corpu
         for line in *corpus.notes, summary.describe_text(corpus):
             note(line)
         return corpus, corpus.train
-    record = read_record(opened.folder.resolve().parent)
-    corpus = prepare_again(settings, opened.tokenizer, record)
+    corpus = corpus_of(opened)
     return corpus, corpus.val
 
 
@@ -121,6 +117,12 @@ def evaluate(flags: Flags) -> dict[str, float]:
     scores = score(model, tokens, replace(settings, precision=precision))
     if not flags.data:
         scores |= yardsticks(corpus)
+    elif sketch := trained_on(opened):
+        share = share_in(spelt(tokens, corpus.tokenizer), sketch)
+        if share is not None:
+            scores["trained_on"] = share
+        if share:
+            note(f"the model has trained on about {share:.0%} of this text")
     return scores
 
 
@@ -154,9 +156,6 @@ def main(argv: list[str]) -> None:
         raise UserError("--text and --beside need --explain")
     result = evaluate(flags)
     if flags.json:
-        if not flags.data:  # It also gets what the run found at its end.
-            record = read_record(locate(flags.model).resolve().parent)
-            result |= {name: record[name] for name in ("longest_copy", "advice") if name in record}
         print(json.dumps(result))
     else:
         for name, value in result.items():

@@ -1,5 +1,7 @@
 """Write a model as GGUF, for llama.cpp."""
 
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
+
 import json
 import re
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 # An architecture in llama.cpp fixes its FFN, and loads the weights of any other without complaint.
 ARCHITECTURES = {"swiglu": "llama", "geglu": "gemma", "relu2": "arcee"}
 _COMPUTED = {"llama": (True, "silu"), "gemma": (True, "gelu"), "arcee": (False, "relu2")}
+CHAT_CONTEXT = 256  # tokens, below which llama.cpp soon runs out of room for a chat
 TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 
 
@@ -101,8 +104,10 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
     writer.add_token_list(pieces)
     writer.add_token_types(kinds)
     # llama.cpp puts BOS before a prompt, so that is what sample.py puts there.
-    line_end = None if template else tokenizer.line_end
-    writer.add_bos_token_id(tokenizer.bos if line_end is None else line_end)
+    start = tokenizer.before_prompts
+    writer.add_bos_token_id(tokenizer.bos if start is None else start)
+    if template and start not in (None, tokenizer.bos):  # The template means the real one by it.
+        template = re.sub(r"\bbos_token\b", lambda _: json.dumps(pieces[tokenizer.bos]), template)
     writer.add_eos_token_id(tokenizer.eos)
     others = tokenizer.ends[1:]
     for add, token in zip([writer.add_eot_token_id, writer.add_eom_token_id], others, strict=False):
@@ -111,10 +116,9 @@ def add_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -
         note(f"GGUF has room for three end tokens, so it lacks those with the ids {others[2:]}")
     if template:
         writer.add_chat_template(template)
-    begins = (tokenizer.uses_bos or line_end is not None) and not template  # That writes its own.
-    begins = begins or tokenizer.encode("") == [tokenizer.bos]
+    begins = start is not None or tokenizer.encode("") == [tokenizer.bos]
     writer.add_add_bos_token(begins)
-    if not begins and not template:
+    if not begins:
         note("this model has no token to begin a text with, so llama.cpp needs a prompt for it")
 
 
@@ -195,6 +199,11 @@ def main(argv: list[str]) -> None:
     print(f"{printable(str(flags.out))}: {architecture}, {kind}, {size:,.1f} MB")
     if checkpoint.tokenizer.template:
         note("to chat with it, give llama.cpp --jinja, so that it uses the model's own template")
+        if config.context < CHAT_CONTEXT:
+            note(
+                f"its context is only {config.context} tokens, and llama.cpp takes no more: a "
+                "question and its answer must fit that together"
+            )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 tokens, and tokens back into text. Shapes: B = samples, T = positions and V = vocab_size.
 """
 
-from runtime import machine  # noqa: F401, I001  # It sets up torch's threads, so it comes first.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from analysis.copying import print_copies
 from common.messages import command
 from data.tokenizer import Tokenizer
 from model import KVCache, Llama
@@ -122,8 +123,8 @@ def continue_ids(
 @command  # It shows a user's mistake as one line, with no traceback.
 def main(argv: list[str]) -> None:
     flags = read_flags(argv)
-    model, tokenizer = open_model(flags)
-    how = flags.sampling
+    model, checkpoint = open_model(flags)
+    tokenizer, how = checkpoint.tokenizer, flags.sampling
     if flags.chat:
 
         def answer(ids: list[int]) -> Iterator[str]:
@@ -134,6 +135,8 @@ def main(argv: list[str]) -> None:
         for prompt in typed_lines(how.prompt):
             how = replace(how, prompt=prompt)
             print_samples(stream(model, tokenizer, how), how)
+    elif flags.copies:
+        print_copies(stream(model, tokenizer, how), how, checkpoint)
     else:
         print_samples(stream(model, tokenizer, how), how)
 

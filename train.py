@@ -1,6 +1,6 @@
 """Train a model. `train` makes the parts and runs the loop. docs/how-it-works.md goes beside it."""
 
-from runtime import machine  # noqa: F401, I001  # It sets up torch's threads, so it comes first.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import torch
 from torch import Tensor

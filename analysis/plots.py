@@ -41,7 +41,6 @@ def plot_run(
     name: str,
     path: Path,
     yardsticks: dict[str, float],
-    estimates: dict[int, float],
 ) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -52,16 +51,6 @@ def plot_run(
     axes.plot(
         *series(lines, "train_loss"), color=COLOURS[0], lw=1, alpha=0.6, label="training batch"
     )
-    if estimates:
-        axes.plot(
-            [*estimates],
-            [*estimates.values()],
-            "o:",
-            color=COLOURS[1],
-            ms=4,
-            mfc="white",
-            label="estimated from a part",
-        )
     axes.plot(*series(lines, "val_loss"), "o-", color=COLOURS[1], ms=4, label="held-out text")
     if scored := [line for line in lines if line.get("val_loss") and line.get("val_bpb")]:
         best = min(scored, key=lambda line: line["val_loss"])

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from common.files import cache_folder
 from common.messages import ROOT, count, note, printable, quoted_line, short, wrapped
-from configs.settings import Settings, read_preset
+from configs.settings import Settings
 from data.chat.packing import Packed
 from data.corpus import Corpus, prepare
 from data.preview import Preview, preview
@@ -15,9 +15,8 @@ from model import ModelConfig
 from runtime import memory
 from runtime.shortcuts import as_scored
 from runtime.sizing import timing
-from runtime.sizing.rules import FRESH_EPOCHS, MAX_EPOCHS
-from runtime.store.checkpoint import named_tokenizer
-from runtime.store.metrics import read_log, series
+from runtime.store.checkpoint import Checkpoint, named_tokenizer
+from runtime.store.lineage import trained_on
 from runtime.store.run import Run
 
 
@@ -40,7 +39,8 @@ def describe_without_training(settings: Settings) -> str:
     """What --dry-run or --prepare-only does."""
     if settings.dry_run:
         return wrapped(describe_dry_run(settings))
-    corpus = prepare(settings, named_tokenizer(settings))
+    parents = trained_on(Checkpoint.open(settings.init_from)) if settings.init_from else None
+    corpus = prepare(settings, named_tokenizer(settings), parents)
     corpus.check_enough(settings.context)
     return describe_prepared(corpus)
 
@@ -97,39 +97,19 @@ def _describe_preview(settings: Settings, seen: Preview) -> str:
             f"this text gives a vocabulary of about {real.vocab_size:,}, and with that the model "
             f"has {real.parameters:,} parameters"
         )
-    for line in seen.notes + _plan_warnings(settings, config, epochs if seen.whole else 0):
+    for line in seen.notes:
         note(line)
     return (
-        f"{_describe_plan(settings, config.parameters, bound)}\n{_quoted(seen.shapes, seen.first)}"
+        f"{_describe_plan(settings, config.parameters, bound)}, {settings.optimizer} at "
+        f"{settings.lr:g}\n{_quoted(seen.shapes, seen.first)}"
     )
 
 
 def _describe_plan(settings: Settings, parameters: int, epochs: str, parts: str = "") -> str:
     return (
         f"training  {count(settings.steps, 'step')} of {settings.batch_size} x {settings.context} "
-        f"tokens{parts}, {settings.tokens / parameters:,.2f} tokens for each parameter, {epochs}, "
-        f"{settings.optimizer} at {settings.lr:g}"
+        f"tokens{parts}, {settings.tokens / parameters:,.2f} tokens for each parameter, {epochs}"
     )
-
-
-def _plan_warnings(settings: Settings, config: ModelConfig, epochs: float) -> list[str]:
-    found = []
-    if (
-        settings.tokens < outside_embedding(config, config.parameters) / 2
-        and not settings.init_from
-        and epochs < 1
-    ):
-        found.append(
-            "so few tokens leave a model of this size far from trained; "
-            "--minutes picks the size that ends lowest in a given time"
-        )
-    if epochs > (MAX_EPOCHS * 1.2 if settings.dropout else 2 * FRESH_EPOCHS):
-        found.append(
-            f"{epochs:,.0f} epochs will learn the text by heart; give more text or fewer --steps"
-        )
-    if config.head_dim > 128 and not settings.init_from:
-        found.append(f"heads of {config.head_dim} are unusually wide; raise --heads, or use --size")
-    return [f"warning: {line}" for line in found]
 
 
 def has_short_documents(corpus: Corpus) -> bool:
@@ -169,6 +149,7 @@ def describe_run(run: Run) -> str:
     )
     epochs = settings.tokens / corpus.train.epoch(settings.context)
     plan = _describe_plan(settings, run.record["parameters"], f"{epochs:.2f} epochs", parts)
+    plan += f", {run.record['optimizer']} at {run.record['peak_lr']:g}"
     return (
         f"run       {short(run.folder)}{f', from step {run.step:,}' if run.step else ''}\n"
         f"{_describe_origin(settings)}"
@@ -178,9 +159,8 @@ def describe_run(run: Run) -> str:
         f"data      {corpus.train.count:,} tokens in {documents}"
         f"{'' if settings.data else ' of the Python standard library'}, "
         f"{corpus.val.scored:,} held out, vocabulary {corpus.tokenizer.size:,}\n"
-        f"{describe_text(corpus)}\n{_describe_cuts(run)}{_describe_vocabulary(run)}"
-        + "\n".join([plan, *_plan_warnings(settings, run.config, epochs)])
-        + f"\nterms     {_glossary()} explains token, nat, epoch and the rest"
+        f"{describe_text(corpus)}\n{_describe_cuts(run)}{plan}\n"
+        f"terms     {_glossary()} explains token, nat, epoch and the rest"
     )
 
 
@@ -200,17 +180,6 @@ def _describe_cuts(run: Run) -> str:
     )
 
 
-def _describe_vocabulary(run: Run) -> str:
-    settings, size = run.settings, run.corpus.tokenizer.size
-    afresh = Settings(**read_preset("default")).tokens_to_learn(run.corpus.train.text.size)
-    if not settings.init_from or run.corpus.chats or afresh < 2 * size:
-        return ""
-    return (
-        f"warning: the model keeps its vocabulary of {size:,}, where this text suits {afresh:,}; "
-        "a new run, without --init-from, may well end lower\n"
-    )
-
-
 def describe_scores(label: str, scores: dict[str, float]) -> str:
     return (
         f"{label:9} held-out loss {scores['val_loss']:.4f} nats a token, "
@@ -226,18 +195,3 @@ def describe_prepared(corpus: Corpus) -> str:
         "name it in NANOGLU_CACHE, and give the same flags without --prepare-only."
     )
     return printable("\n".join([*corpus.notes, tokens, describe_text(corpus), advice]))
-
-
-def describe_end(run: Run) -> str:
-    losses, guess = series(read_log(run.folder), "val_loss")[1], math.log(run.config.vocab_size)
-    warning = ""
-    if losses and losses[-1] > guess + 0.5:
-        overfits = run.tokens > FRESH_EPOCHS * run.record["epoch_tokens"]
-        advice = "more text or fewer --steps, or else " if overfits else ""
-        warning = (
-            f"warning: the held-out loss of {losses[-1]:.4g} is worse than a uniform guess, at "
-            f"{guess:.3g}; try {advice}a lower --lr than {run.settings.lr:g}\n"
-        )
-    step = run.best.get("step", run.step)
-    what = "Samples" if has_short_documents(run.corpus) else "A sample"
-    return f"{warning}\n{what} from the best checkpoint, of step {step:,}:\n"

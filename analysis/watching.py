@@ -1,24 +1,21 @@
 """What follows a run as it trains: the progress bar, samples.txt, TensorBoard and loss.png."""
 
-import math
 import re
 import textwrap
 import time
-from contextlib import suppress
 
 import torch
 
 from analysis import summary
+from analysis.board import Board
 from analysis.plots import plot_run
 from analysis.yardsticks import yardsticks
 from common.files import BOARD, PLOT, SAMPLES, replacing, write_whole
 from common.messages import note, note_once, printable, progress, quoted_line, wrapped
-from data.batches import Tokens
 from data.chat.packing import Packed
 from data.corpus import Corpus
 from model import Llama
 from runtime import checks, trackers
-from runtime.evaluation import total_loss
 from runtime.generation import encode_prompt
 from runtime.sizing.pacing import Pacer
 from runtime.store.metrics import Line, OnStep, read_log
@@ -26,8 +23,6 @@ from runtime.store.run import Run
 
 PLOT_EVERY = 60  # seconds
 SAMPLE_TOKENS, PROMPT_TOKENS = 24, 4
-LOOKS = 5  # With fewer evaluations than this, a run shows estimates between them.
-LOOK_TOKENS = 2048  # of held-out text, for an estimate
 SAMPLE_HEADING = re.compile(rb"^--- step (\d{1,18}) ---\n", re.MULTILINE)
 
 
@@ -59,38 +54,26 @@ class Display:
         note(wrapped("\n".join([*run.corpus.notes, summary.describe_run(run)])))
         run.note_down(yardsticks=yardsticks(run.corpus))  # for loss.png
         if not run.step:
-            self.show("before" if run.best else "step 0", run.best or self.estimate())
-        self.bar = run.on_exit.enter_context(
-            progress("training", run.timetable.steps, "step", initial=run.step)
-        )
+            heading = "step 0    before any training, it writes:"
+            if run.best:
+                heading = summary.describe_scores("before", run.best)
+            _show(heading, short_sample(run.model, run.corpus))
+        bar = progress("training", run.timetable.steps, "step", initial=run.step)
+        self.bar = run.on_exit.enter_context(bar)
 
     def __call__(self, step: int, line: Line) -> None:
-        steps, every = self.run.timetable.steps, self.run.settings.eval_every
         if line:
             speed = f"{line['tokens_per_s']:,.0f} tokens/s"
             self.bar.set_postfix_str(f"loss {line['train_loss']:.3f}, {speed}", refresh=False)
-        self.bar.total = steps
+        self.bar.total = self.run.timetable.steps
         self.bar.update()
         if "val_loss" in line:
-            self.show(f"step {step}", line)
-        elif steps < LOOKS * every and step % max(10, math.ceil(steps / LOOKS)) == 0:
-            self.show(f"step {step}", self.estimate())
+            _show(summary.describe_scores(f"step {step}", line), self.recorder.sample)
 
-    def estimate(self) -> Line:
-        """The scores on the same few windows, spread over the held-out text."""
-        run, text, scored = self.run, self.run.corpus.val, list[int]()
-        share = slice(0, None, max(1, text.count // LOOK_TOKENS))
-        nats, _ = total_loss(run.model, text, run.settings, share, 1, scored.append)
-        scores = Tokens.scores(text, nats / sum(scored) * text.scored, set())
-        self.recorder.estimates[run.step] = scores["val_loss"]
-        return scores | {"estimated": True}
 
-    def show(self, label: str, scores: Line) -> None:
-        sample = self.recorder.sample if "step" in scores and self.run.step else ""
-        sample = sample or short_sample(self.run.model, self.run.corpus)
-        remark = " (estimated)" if "estimated" in scores else ""
-        note(wrapped(summary.describe_scores(label, scores) + remark))
-        note(quoted_line(" ".join(re.sub(r"\s*\n", " / ", sample.strip()).split())))
+def _show(heading: str, sample: str) -> None:
+    note(wrapped(heading))
+    note(quoted_line(" ".join(re.sub(r"\s*\n", " / ", sample.strip()).split())))
 
 
 def short_sample(model: Llama, corpus: Corpus) -> str:
@@ -117,14 +100,12 @@ class Recorder:
     """Shows metrics.jsonl in other forms, and keeps a sample from each evaluation."""
 
     def __init__(self, run: Run):
-        from torch.utils.tensorboard import SummaryWriter
-
         self.run, self.plotted = run, time.perf_counter()
-        self.sample, self.estimates = "", dict[int, float]()  # The display adds to those.
+        self.sample = ""  # the latest, which the display shows too
         trackers.start(run.job.accelerator, run.settings, run.folder, run.on_exit)
         # What a killed run showed beyond its checkpoint goes, so that no step stands twice.
-        self.board = SummaryWriter(str(run.folder / BOARD), purge_step=run.step + 1)
-        run.on_exit.callback(self.close)
+        self.board = Board(run.folder / BOARD, run.step + 1)
+        run.on_exit.callback(self.plot)
         path = run.folder / SAMPLES
         samples = path.read_bytes() if path.exists() else b""
         # A file that does not begin as ours do is the user's own.
@@ -133,18 +114,12 @@ class Recorder:
         if self.keeps_samples and undone:
             write_whole(path, samples[: undone[0]])
 
-    def close(self) -> None:
-        with suppress(OSError):
-            self.board.close()
-        self.plot()
-
     def __call__(self, step: int, line: Line) -> None:
         if not line:
             return
         figures = {name: v for name, v in line.items() if name != "step" and v is not None}
         self.run.job.accelerator.log(figures, step)  # to the trackers of --log-with
-        for name, value in figures.items():
-            self.board.add_scalar(name, value, step)
+        self.board.add_figures(figures, step)
         if "val_loss" in line:
             self.sample = sample = short_sample(self.run.model, self.run.corpus)
             # It is indented, or TensorBoard would read it as Markdown.
@@ -154,14 +129,13 @@ class Recorder:
                     file.write(f"--- step {step} ---\n{sample}\n\n".encode())
             if time.perf_counter() - self.plotted > PLOT_EVERY:
                 self.plot()
-        self.board.flush()
 
     def plot(self) -> None:
         folder, others = self.run.folder, self.run.record.get("yardsticks", {})
         try:
             if lines := read_log(folder):
                 with replacing(folder / PLOT) as partial:
-                    plot_run(lines, folder.resolve().name, partial, others, self.estimates)
+                    plot_run(lines, folder.resolve().name, partial, others)
         except OSError as error:  # On Windows, a viewer may hold the file open.
             note_once(f"cannot write {folder / PLOT}: {error.strerror}")
         self.plotted = time.perf_counter()

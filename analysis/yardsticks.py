@@ -1,27 +1,14 @@
-"""What simple methods score on a run's held-out text, and how much of its training text it copies.
+"""What simple methods score on a run's held-out text.
 
 Like the model, they learn from the training text alone, and pay for the tokens that end documents.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-
 import numpy as np
-from numpy.typing import NDArray
 
-from data.batches import Tokens
 from data.corpus import Corpus
 
 DISCOUNT = 0.75  # the usual one of Kneser-Ney smoothing
 BLOCK = 2**20  # tokens that are held at a time
-SEARCHED_BLOCKS = 32
-
-
-def _blocks(text: Tokens, most: int | None = None, overlap: int = 1) -> Iterator[NDArray[np.int64]]:
-    """The whole text, or `most` blocks spread over it."""
-    apart = max(BLOCK, math.ceil(text.count / most)) if most else BLOCK
-    for start in range(0, text.count, apart):
-        yield text.read(start, min(BLOCK + overlap, text.count - start))
 
 
 def _counting_bits(corpus: Corpus) -> tuple[float, float]:
@@ -34,7 +21,8 @@ def _counting_bits(corpus: Corpus) -> tuple[float, float]:
     # What the discount takes from seen pairs goes to the tokens that follow many different ones.
     backoff = (np.bincount(pairs % size, minlength=size) + 1) / (len(pairs) + size)
     by_tokens = by_pairs = 0.0
-    for block in _blocks(corpus.val):
+    for start in range(0, corpus.val.count, BLOCK):
+        block = corpus.val.read(start, min(BLOCK + 1, corpus.val.count - start))
         before, after = block[:-1], block[1:]
         wanted = before * size + after
         place = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
@@ -51,21 +39,3 @@ def yardsticks(corpus: Corpus) -> dict[str, float]:
         return {}
     bits = zip(("unigram_bpb", "bigram_bpb"), _counting_bits(corpus), strict=True)
     return {name: float(number) / corpus.val.scored_bytes for name, number in bits}
-
-
-def longest_copy(ids: Sequence[int], text: Tokens) -> list[int]:
-    """The longest run of these tokens that the text, or the part of it that is searched, has."""
-
-    def as_string(tokens: Sequence[int] | NDArray[np.int64]) -> str:
-        """A character for each token, so that Python's own search does the work."""
-        return np.asarray(tokens, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-    sample, longest = as_string(ids), ""
-    for block in map(as_string, _blocks(text, SEARCHED_BLOCKS, overlap=len(ids))):
-        start = 0
-        while (end := start + len(longest) + 1) <= len(sample):
-            if sample[start:end] in block:
-                longest = sample[start:end]
-            else:
-                start += 1
-    return [ord(character) for character in longest]

@@ -1,6 +1,6 @@
 """Training and decoding speed, beside transformers on the same shape: `make bench`."""
 
-from runtime import machine  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import json
 import shutil
@@ -30,6 +30,7 @@ from benchmarks.measure import (
 from common.messages import command, note
 from configs.flags import parse
 from configs.settings import Device
+from runtime import machine
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.folder import read_run_settings

@@ -1,18 +1,24 @@
 """Files: their names, writing them whole or not at all, and one message for a damaged one."""
 
+import errno
 import glob
 import itertools
 import json
 import math
 import os
 import re
+import shutil
+import socket
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+from filelock import BaseFileLock, FileLock
 from platformdirs import user_cache_dir
 from safetensors import SafetensorError
 
@@ -20,6 +26,7 @@ from common.messages import UserError
 
 # What a run's folder holds.
 CONFIG, RECORD, LOG, SAMPLES = "config.toml", "run.json", "metrics.jsonl", "samples.txt"
+PARENTS, SKETCH = "parents.sketch", "trained-on.sketch"  # the second is in its checkpoints
 BEST, LAST, BOARD, PLOT, LOCK = "best", "last", "tensorboard", "loss.png", ".lock"
 # How a page of eval.py --explain begins.
 PAGE = '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -72,7 +79,14 @@ def absolute(name: str) -> str:
 @contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, then put it in the place of `path` in one step."""
-    partial = (scratch or path.parent) / f".{path.name}.{os.urandom(4).hex()}.partial"
+    folder = scratch or path.parent
+    # The name says who writes it, so that what a killed process has left can go.
+    ours = f".{path.name}.{zlib.crc32(socket.gethostname().encode()):08x}-"
+    for other in folder.glob(f"{glob.escape(ours)}*.partial"):
+        process = other.name.removeprefix(ours).partition("-")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            other.unlink(missing_ok=True)
+    partial = folder / f"{ours}{os.getpid()}-{os.urandom(4).hex()}.partial"
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -81,6 +95,11 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     except OSError as error:
         if error.errno and error.filename in (None, str(partial)):  # A failed write has no name.
             error.filename = str(path)
+        if type(error) is OSError and not error.errno and partial.exists():  # numpy gives no cause.
+            free = shutil.disk_usage(folder).free / 1e6
+            raise UserError(
+                f"cannot write all of {path}; its disk has {free:,.0f} MB free"
+            ) from error
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -114,6 +133,21 @@ def parsing(path: Path) -> Iterator[None]:
 def read_json(path: Path) -> dict[str, Any]:
     with parsing(path):
         return {**json.loads(path.read_bytes())}
+
+
+def lock_for(path: Path) -> BaseFileLock:
+    """A drive without flock takes the file's presence for the lock, with its owner written in it.
+    An empty one is what flock leaves behind, and would there keep everyone out for ever."""
+    if sys.platform != "win32" and path.exists() and not path.stat().st_size:
+        import fcntl
+
+        try:
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                path.unlink(missing_ok=True)
+    return FileLock(path)
 
 
 def keep(path: Path, content: str) -> None:

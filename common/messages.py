@@ -22,6 +22,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common.urls import without_secrets
+
 ROOT = Path(__file__).resolve().parents[1]  # where train.py is
 INDENT = 10  # the width of the labels before a run's first and last lines
 
@@ -70,19 +72,6 @@ def printable(text: str) -> str:
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
 
 
-def hide_secrets(name: str) -> str:
-    """A URL without its user information and query values. Digests keep different ones apart."""
-
-    def hidden(found: re.Match) -> str:
-        is_hidden = found[2].startswith("HIDDEN-")
-        return found[0] if is_hidden else f"{found[1]}HIDDEN-{digest(found[2])[:6]}"
-
-    if "://" not in name:
-        return name
-    name = re.sub(r"(://)([^/?#]+)(?=@)", hidden, name)
-    return re.sub(r"([?&#](?:[\w.%-]+=(?=[^=]))?)([^&#]+)", hidden, name)
-
-
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
@@ -108,9 +97,9 @@ def screen_width() -> int | None:
     return None
 
 
-def wrapped(text: str) -> str:
+def wrapped(text: str, width: int | None = None) -> str:
     """Each line broken between words where the terminal would break it inside one."""
-    width = screen_width()
+    width = width or screen_width()
     if not width:
         return text
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
@@ -196,13 +185,16 @@ def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(encoding="utf-8", errors="replace")
         if argv is None:
+            sys.argv[1:] = without_secrets(sys.argv[1:])  # Trackers store it.
+            if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # See runtime/startup.py.
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # It too cleans up.
             gc.freeze()  # Not searching what the imports have made saves a second.
             gc.set_threshold(50_000)  # Later imports would start many more searches.
             atexit.register(gc.freeze)
         status: Any = None
         try:
-            main(sys.argv[1:] if argv is None else argv)
+            main(sys.argv[1:] if argv is None else without_secrets(argv))
         except BaseException as error:
             status = _exit_status(error)
         if argv is None and os.environ.get("WORLD_SIZE", "1") != "1":

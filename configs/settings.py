@@ -22,7 +22,8 @@ from typing import Annotated, Any, Literal
 import tomli_w
 import tyro
 
-from common.messages import UserError, hide_secrets, listed
+from common.messages import UserError, listed
+from common.urls import hide_secrets
 from model import FFNS, ModelConfig, ffn_width
 
 PRESETS = Path(__file__).parent
@@ -159,6 +160,8 @@ class Settings(ModelConfig):
     """Steps between lines of metrics.jsonl."""
     eval_every: int = limited(100, least=1)
     """Steps between evaluations, each of which may replace best/."""
+    min_evals: int | None = limited(None, least=1)
+    """Lower --eval-every until the run has this many evaluations, unless you give that flag."""
     save_every: int = limited(200, least=1)
     """Steps between saves of last/."""
     keep_every: int | None = limited(None, least=1)
@@ -173,6 +176,14 @@ class Settings(ModelConfig):
     """Train an edited model even though a position can see the tokens after it."""
 
     origin: str = field(default="", compare=False)  # Where the values are from. It is no flag.
+
+    def __post_init__(self) -> None:
+        """However a URL has come here, its secrets go no further."""
+        for name in "data", "val_data":
+            object.__setattr__(self, name, tuple(map(hide_secrets, getattr(self, name))))
+        for name in "tokenizer", "init_from":
+            if getattr(self, name):
+                object.__setattr__(self, name, hide_secrets(getattr(self, name)))
 
     @property
     def width(self) -> int:
@@ -190,9 +201,12 @@ class Settings(ModelConfig):
         return min(self.vocab_size, suitable) if self.fit_vocab else self.vocab_size
 
     def within(self, epoch_tokens: float) -> "Settings":
-        """With no more steps than --max-epochs allows."""
+        """With no more steps than --max-epochs allows, and the evaluations of --min-evals."""
         most = (self.max_epochs or math.inf) * epoch_tokens / (self.batch_size * self.context)
-        return replace(self, steps=math.ceil(min(self.steps, most)), max_epochs=None)
+        steps, every = math.ceil(min(self.steps, most)), self.eval_every
+        if self.min_evals:
+            every = min(every, math.ceil(steps / self.min_evals))
+        return replace(self, steps=steps, max_epochs=None, eval_every=every, min_evals=None)
 
     def model_config(self, **changes: Any) -> ModelConfig:
         values = {f.name: getattr(self, f.name) for f in fields(ModelConfig)}
@@ -203,9 +217,8 @@ class Settings(ModelConfig):
         return [name for name in TYPES if getattr(self, name) != getattr(other, name)]
 
     def shown(self) -> dict[str, Any]:
-        """The values as they are stored and printed, which is without the secrets in URLs."""
-        hidden = {n: tuple(map(hide_secrets, getattr(self, n))) for n in ("data", "val_data")}
-        return {name: getattr(self, name) for name in TYPES} | hidden
+        """The values by name."""
+        return {name: getattr(self, name) for name in TYPES}
 
     def fixed(self) -> dict[str, Any]:
         """The values that no resume may change, as JSON gives them back."""
@@ -272,8 +285,9 @@ ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by a
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "keep_marker", "encoding", "max_bytes"}
 TEXT = TRAINING_TEXT | {"val_data", "val_bytes", "hold_out"}
+# These leave the result alone.
 NEUTRAL = {"out", "log_every", "eval_every", "save_every", "keep_every", "log_with", "dry_run"}
-NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size"}  # These leave the result alone.
+NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size", "min_evals"}
 # A resume may change these. The text's settings are checked through the text that they lead to.
 CHANGEABLE = TEXT | NEUTRAL | {"steps", "minutes", "milestones", "device", "precision", "compile"}
 
@@ -336,7 +350,8 @@ def convert_types(values: dict[str, Any], origin: object) -> dict[str, Any]:
         try:
             result[name] = _convert(str(value) if name == "size" else value, TYPES[name])
         except TypeError as error:
-            raise UserError(f"{origin}: {name} must be {error}, not {value!r}") from None
+            shown = hide_secrets(repr(value))
+            raise UserError(f"{origin}: {name} must be {error}, not {shown}") from None
     return result
 
 

@@ -6,20 +6,21 @@ import os
 import re
 import shutil
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from common.code import code_digest
-from common.files import cache_folder, read_json, replacing, write_whole
-from common.messages import UserError, hide_secrets, note
+from common.files import cache_folder, lock_for, read_json, replacing, write_whole
+from common.messages import UserError, note
 from data import text
+from data.overlap import Sketch
 from data.readers.sources import Reader
+from data.seals import is_intact, seal, stamp
 
 if TYPE_CHECKING:
     from configs.settings import Settings
@@ -39,46 +40,13 @@ def key(*parts: object) -> str:
     return hashlib.sha256(json.dumps([2, parts]).encode()).hexdigest()[:32]
 
 
-def stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _checksum(path: Path) -> list[int]:
-    with path.open("rb") as file:
-        crc = 0
-        while block := file.read(2**20):
-            crc = zlib.crc32(block, crc)
-        return [file.tell(), crc]
-
-
-def _seal(path: Path, checksum: list[int]) -> None:
-    write_whole(Path(f"{path}.seal"), json.dumps([checksum, stamp(path)]))
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a cached file has its checksum. A large one is read only if something touched it."""
-    if not (path.exists() and Path(f"{path}.seal").exists()):
-        return False
-    with suppress(ValueError, TypeError):
-        checksum, before = json.loads(Path(f"{path}.seal").read_bytes())
-        if (large := path.stat().st_size > 2**25) and before == stamp(path):
-            return True
-        if checksum == _checksum(path):
-            if large and os.access(path.parent, os.W_OK):
-                _seal(path, checksum)
-            return True
-    note(f"{path} is damaged, so it is rebuilt")
-    return False
-
-
 @contextmanager
 def _held(scratch: Path) -> Iterator[None]:
     """A scratch folder for this process alone. Those that killed processes have left go first."""
     for other in scratch.parent.glob("*.scratch"):
-        with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
+        with suppress(OSError), lock_for(other.with_suffix(".lock")).acquire(timeout=0):
             shutil.rmtree(other)
-    lock = FileLock(scratch.with_suffix(".lock"))
+    lock = lock_for(scratch.with_suffix(".lock"))
     try:
         lock.acquire(timeout=3)
     except Timeout:
@@ -96,22 +64,24 @@ class CachedText:
     """One text's files in the cache. Its index is a summary of the text, and is found by the
     sources' names and dates. Every other file is found by a digest of what it was made from."""
 
-    def __init__(self, settings: "Settings", reader: Reader, find: Callable, read: Callable):
+    def __init__(
+        self, settings: "Settings", reader: Reader, split: Callable, parents: Sketch | None
+    ):
         self.settings, self.reader, self.folder = settings, reader, cache_folder()
-        self.read_and_split = read
+        self.split, self.parents = split, parents
         how = settings.text_field, settings.encoding, settings.max_bytes, settings.val_bytes
-        options = [*how, settings.split_on, settings.keep_marker, settings.hold_out]
-        options += reader.rules, data_code()
+        options: list[object] = [*how, settings.split_on, settings.keep_marker, settings.hold_out]
+        options += reader.rules, reader.marks, parents and parents.digest, data_code()
         # What --prepare-only made is also found by the sources' paths, absolute or relative.
-        whole = [[*map(hide_secrets, names)] for names in (settings.data, settings.val_data)]
+        whole = [[*settings.data], [*settings.val_data]]
         forms = whole, [[*map(_relative, names)] for names in whole]
         portable = [key("paths", names, options) for names in forms]
         self.missing: text.Missing | None = None
         try:
-            self.train, self.val, self.notes = find(settings, reader)
+            self.train, self.val, self.notes = reader.find_all(settings)
             sources, stamps, newest = self.train + self.val, list[object](), 0
             for source in sources:
-                stamps.append(hide_secrets(str(source)))
+                stamps.append([str(source), reader.version(source)])
                 for path in reader.local_files(source):
                     stamps.append([str(path), *(state := stamp(path))])
                     newest = max(newest, state[-1])
@@ -149,8 +119,13 @@ class CachedText:
             raise UserError(
                 f"{self.missing}, and what --prepare-only made does not fit these flags"
             )
-        summary = self.read_and_split(
-            self.train, self.val, self.settings, self.reader, self.scratch
+        if not self.scratch.exists():
+            raise UserError(
+                f"the cache {self.folder} is read-only and lacks this text; name another folder "
+                "in NANOGLU_CACHE"
+            )
+        summary = self.split(
+            self.train, self.val, self.settings, self.reader, self.scratch, self.parents
         )
         if self.index and self.index["texts"] != summary["texts"]:
             (self.folder / f"{self.key}.json").unlink()
@@ -162,15 +137,17 @@ class CachedText:
             _ = self.read  # `write` needs the texts in the scratch folder.
             with replacing(path, self.scratch) as target:
                 write(target)
-            _seal(path, _checksum(path))
+            seal(path)
         return path
 
     def write_index(self, summary: dict[str, Any]) -> None:
+        if not self.scratch.exists():  # The cache is read-only.
+            return
         for name in self.index_keys:
             if name == self.key and self.index:  # It is there already.
                 continue
             write_whole(path := self.folder / f"{name}.json", json.dumps(summary), self.scratch)
-            _seal(path, _checksum(path))
+            seal(path)
 
 
 def _relative(name: str) -> str:

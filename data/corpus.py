@@ -1,7 +1,8 @@
 """From a run's text settings to its tokenizer and token files, which are built once and cached."""
 
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -12,18 +13,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from common.files import cache_folder, is_ids
-from common.messages import UserError, count, few, note, progress
-from data import holdout, text
+from common.messages import UserError, count, note, progress
+from data import text
 from data.batches import Text, Tokens, token_type
-from data.cache import CachedText, data_code, is_intact, key
+from data.cache import CachedText, data_code, key
 from data.chat import packing, template
-from data.gathering import gather
+from data.overlap import Sketch
 from data.readers.sources import Reader
-from data.readers.tokens import open_ids
+from data.readers.tokens import open_unseen_ids
+from data.seals import is_intact
+from data.splitting import read_and_split
 from data.tokenizer import OwnTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from configs.settings import Settings
+
+MOST_UNKNOWN = 0.01  # of a text's characters
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Corpus:
     notes: list[str] = field(default_factory=list)  # what was left out, skipped or capped
     rules: int = Reader.rules  # by which the text was read
     shapes: str = "as the run stored it"  # the files, columns or shapes that were read
+    sketch: Sketch | None = None  # of the training text
 
     @property
     def texts(self) -> dict[str, Any]:
@@ -61,13 +67,27 @@ class Corpus:
 
 
 def prepare(
-    settings: "Settings", tokenizer: Tokenizer | None = None, reader: Reader | None = None
+    settings: "Settings", tokenizer: Tokenizer | None = None, parents: Sketch | None = None
 ) -> Corpus:
-    """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached."""
-    reader = reader or Reader(settings)
-    if reader.reads_ids and any(map(is_ids, settings.data + settings.val_data)):
-        return Corpus(**open_ids(settings, tokenizer))
-    with CachedText(settings, reader, find_sources, read_and_split).locked() as cache:
+    """Tokenize the text with `tokenizer`, or with one trained on it, unless that is cached.
+
+    `parents` is the sketch of what the model has trained on before, which is never held out.
+    """
+    if any(map(is_ids, settings.data + settings.val_data)):
+        return Corpus(**open_unseen_ids(settings, tokenizer, parents))
+    return prepare_with(Reader(settings), read_and_split, settings, tokenizer, parents)
+
+
+def prepare_with(
+    reader: Reader,
+    split: Callable,
+    settings: "Settings",
+    tokenizer: Tokenizer | None,
+    parents: Sketch | None,
+) -> Corpus:
+    if tokenizer:
+        reader.meet(tokenizer)
+    with CachedText(settings, reader, split, parents).locked() as cache:
         summary = cache.index or cache.read  # The text is read only if the cache lacks something.
         texts = {name: Text(**values) for name, values in summary["texts"].items()}
         if tokenizer is None:
@@ -81,14 +101,30 @@ def prepare(
         if chats := bool(summary["conversations"]):
             tokenizer, write = template.for_conversations(tokenizer), packing.tokenize
         paths = [_token_file(t, tokenizer, chats, data_code()) for t in texts.values()]
+
+        def write_tokens(source: Path, target: Path) -> None:
+            if reader.rules == Reader.rules:  # A stored run goes on as it began.
+                _check_known(source, tokenizer)
+            write(source, tokenizer, target)
+
         for part, path in zip(texts, paths, strict=True):
-            cache.get(path.name, partial(write, cache.scratch / part, tokenizer))
+            cache.get(path.name, partial(write_tokens, cache.scratch / part))
+        name = f"{key(texts['train'].digest, data_code())}.sketch"
+        sketch = Sketch.read(cache.get(name, partial(shutil.copy, cache.scratch / "sketch")))
         cache.write_index(summary)
     if chats:
         notes += template.describe_ignored(tokenizer, summary["messages"])
     train, val = map(partial(_open, tokenizer, chats), paths, texts.values())
     origin = data_code(), tokenizer.digest, notes, reader.rules, summary["shapes"]
-    return Corpus(tokenizer, train, val, chats, *origin)
+    return Corpus(tokenizer, train, val, chats, *origin, sketch)
+
+
+def _check_known(source: Path, tokenizer: Tokenizer) -> None:
+    if (share := tokenizer.unknown_share(text.spread_sample(source, 200_000))) > MOST_UNKNOWN:
+        raise UserError(
+            f"this tokenizer turns {share:.0%} of the text into <unk>, which a model can neither "
+            "learn nor write; take a tokenizer that knows its characters, such as --tokenizer bpe"
+        )
 
 
 def find_cached(tokenizer: Tokenizer, record: dict[str, Any]) -> Corpus | None:
@@ -119,68 +155,6 @@ def _open(tokenizer: Tokenizer, chats: bool, path: Path, content: Text) -> Token
     if chats:
         return packing.Packed(path, content)
     return Tokens(path, tokenizer.size, content)
-
-
-def find_sources(settings: "Settings", reader: Reader) -> tuple[list, list, list[str]]:
-    """The sources of the training text, those of --val-data, and notes on them."""
-    named, val = reader.find(settings.data), reader.find(settings.val_data)
-    reader.check(named + val)
-    held, notes = set(map(reader.identity, val)), reader.take_notes()
-    train = [source for source in named if not held or reader.identity(source) not in held]
-    if named and not train:
-        return named, [], [*notes, "--val-data is all of --data, so a part of that is held out"]
-    if shared := len(named) - len(train):
-        notes.append(f"not training on {count(shared, 'file')} that --val-data also names")
-    return train or text.standard_library(), val, notes
-
-
-def read_and_split(
-    train: list, val: list, settings: "Settings", reader: Reader, folder: Path
-) -> dict[str, Any]:
-    """Write the texts `train` and `val` in a folder, and return a summary of them."""
-    kept, held, cap, notes = folder / "train", folder / "val", settings.val_bytes, []
-    given = gather(reader, val, cap, folder / "given") if val else None
-    reader.shapes.clear()
-    whole = gather(reader, train, settings.max_bytes, folder / "whole")
-    by_content = settings.hold_out == "by-content"
-    if given:
-        holdout.split(given, [], held, kept)
-        holdout.split(whole, [], kept, folder / "nothing", mixing=by_content)
-        capped, unseen = given.capped, holdout.without_shared(held.read_bytes(), kept)
-    if given and (by_content or reader.distrusts_val_data) and len(unseen) < 0.05 * given.size:
-        given = None
-        notes.append("--val-data is a copy of text in --data, so a part of --data is held out")
-    if not given:
-        choose = holdout.by_content if by_content else holdout.by_position
-        spans, capped = choose(whole, cap) if cap else ([], False)
-        holdout.split(whole, spans, kept, held, mixing=by_content and cap > 0)
-        unseen = holdout.without_shared(held.read_bytes(), kept)
-    whole.path.unlink()
-    if not kept.stat().st_size:
-        raise UserError("no text is left to train on; give more text")
-    if shared := held.stat().st_size - len(unseen):
-        share = max(0.001, shared / held.stat().st_size)
-        fate = "which flatters the held-out loss"
-        if by_content and unseen:
-            held.write_bytes(unseen)
-            fate = "so that part is not scored"
-        notes.append(f"{share:.1%} of the held-out text is also in the training text, {fate}")
-    skipped, conversations = whole.skipped, whole.conversations
-    if given:
-        skipped, conversations = skipped + given.skipped, conversations + given.conversations
-    remarks = reader.take_notes()
-    if skipped:
-        remarks.append(f"skipped {count(skipped, 'empty document')}")
-    if whole.capped:
-        unread = f"; nothing was read of {few(whole.unread)}" if whole.unread else ""
-        remarks.append(f"stopped reading at --max-bytes {settings.max_bytes}{unread}")
-    if capped:
-        remarks.append(f"held-out text is capped at --val-bytes {cap}")
-    return reader.summary() | {
-        "texts": {path.name: asdict(text.describe(path)) for path in (kept, held)},
-        "notes": remarks + notes,
-        "conversations": conversations,
-    }
 
 
 def train_tokenizer(path: Path, size: int | str, sample: int | None = None) -> OwnTokenizer:

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from common.messages import UserError, few, hide_secrets, progress
+from common.messages import UserError, few, progress
 from data.readers.sources import Reader
 from data.text import CHUNK, Source
 
@@ -62,7 +62,7 @@ def gather(reader: Reader, sources: list[Source], cap: int | None, path: Path) -
                 break
         if length:
             lengths.write(array("q", [length]))
-    names = [hide_secrets(str(source)) for source in sources]
+    names = [str(source) for source in sources]
     if found.capped:
         found.unread = names[begun:]
     if not found.size:

@@ -3,7 +3,6 @@
 import heapq
 import math
 import random
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +14,12 @@ from data.text import BOUNDARY, CHUNK, MANY_DOCUMENTS
 
 HELD_OUT = 0.1
 WHOLE, PASSAGE = 4096, 1024  # bytes; a longer document is cut into passages of about the second
-WINDOW = 64  # bytes; a repeated passage of twice this is always found
+WINDOW = 64  # bytes; those before a line's end decide whether a passage ends there
 _FACTORS = np.random.RandomState(0).randint(2**63, size=WINDOW // 8, dtype=np.uint64) * 2 + 1
 Span = tuple[int, int]  # where some bytes of the gathered text begin and end
 
 
-def _hashes(text: bytes, step: int = 1, at: np.ndarray | slice = slice(None)) -> np.ndarray:  # noqa: B008
+def window_hashes(text: bytes, step: int = 1, at: np.ndarray | slice = slice(None)) -> np.ndarray:  # noqa: B008
     """Of the windows that start at each multiple of `step`, or `at` some of those."""
     shape = max(0, (len(text) - WINDOW) // step + 1), WINDOW // 8
     return np.ndarray(shape, np.uint64, text + bytes(8), strides=(step, 8))[at] @ _FACTORS
@@ -32,7 +31,7 @@ def _cuts(text: bytes) -> Iterator[int]:
     last, before = codes[WINDOW:], codes[WINDOW - 1 : -1]
     is_end = (last == ord("\n")) | (last == ord(" ")) & (before == ord("."))
     ends = np.flatnonzero(is_end) + WINDOW + 1
-    hashes = _hashes(text, at=ends - WINDOW)
+    hashes = window_hashes(text, at=ends - WINDOW)
     chances = np.diff(ends, prepend=0) / PASSAGE
     start = 0
     for end in *ends[(hashes ^ hashes >> 29) * _FACTORS[0] / 2.0**64 < chances].tolist(), len(text):
@@ -152,35 +151,3 @@ def split(
                 rng.shuffle(short)
                 train.writelines(short)
                 short, flushed = [], at
-
-
-def without_shared(held: bytes, train: Path) -> bytes:
-    """A held-out text less the documents, and the long passages, that the training text has too."""
-    documents, windows = held.split(BOUNDARY), _hashes(held)
-    unseen, known = set(documents) - {b""}, np.unique(np.append(windows, np.uint64(0)))
-    met, rest, longest = np.zeros(len(known), bool), b"", max(map(len, documents))
-    with train.open("rb") as file:
-        while held and (block := file.read(CHUNK)):
-            *whole, rest = (rest[: longest + 1] + block).split(BOUNDARY)
-            unseen.difference_update(whole)
-            places = known.searchsorted(found := np.sort(_hashes(block, WINDOW))) % len(known)
-            met[places[known[places] == found]] = True
-    unseen.discard(rest)
-    starts = np.flatnonzero(met[known.searchsorted(windows)])  # of the windows that were met
-
-    def is_clean(start: int, end: int) -> bool:
-        return starts.searchsorted(start - WINDOW, "right") == starts.searchsorted(end)
-
-    kept, start = [], 0
-    for document in documents:
-        text = document if document in unseen else b""
-        is_talk = text[:1] == b"\0"  # A conversation stays whole.
-        if not is_talk and not is_clean(start, start + len(text)):
-            lines = re.finditer(rb"(?s)[^\n]{0,200}\n|.{0,100} |.{1,100}[\x80-\xbf]*", text)
-            text = b"".join(
-                line[0] for line in lines if is_clean(start + line.start(), start + line.end())
-            )
-        if text.strip():
-            kept.append(BOUNDARY + text)
-        start += len(document) + 1
-    return b"".join(kept)

@@ -8,7 +8,7 @@ from common.files import is_ids
 from common.messages import UserError
 from data import holdout, text
 from data.chat.conversations import messages_of
-from data.corpus import find_sources, prepare, train_tokenizer
+from data.corpus import prepare, train_tokenizer
 from data.gathering import gather
 from data.readers.sources import Reader
 from data.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def preview(settings: "Settings", tokenizer: Tokenizer | None) -> Preview:
             corpus.shapes, shown, corpus.notes, corpus.train.count, True, corpus.tokenizer.size
         )
     reader = Reader(settings)
-    found, _, notes = find_sources(settings, reader)
+    found, _, notes = reader.find_all(settings)
     limit = LOCAL if all(map(reader.local_files, found)) else REMOTE
     cap = min(settings.max_bytes or limit, limit)
     with TemporaryDirectory() as folder:

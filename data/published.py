@@ -9,6 +9,10 @@ from common.messages import UserError
 from data.tokenizer import CONFIG, Tokenizer
 
 OURS = b'{"version": "1.0", "added_tokens": [{"id": 0, "content": "<unk>", "special": true'
+# GPT-2's way to write bytes: a printable one is itself, and the others follow from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
 
 
 class PublishedTokenizer(Tokenizer):
@@ -63,6 +67,31 @@ class PublishedTokenizer(Tokenizer):
     def spellings(self) -> list[str]:
         added, pieces = self.inner.get_added_tokens_decoder(), map(self.piece, range(self.size))
         return ["" if i in added or re.fullmatch("<0x..>", p) else p for i, p in enumerate(pieces)]
+
+    def token_bytes(self) -> list[bytes]:
+        letter = self.inner.encode("a", add_special_tokens=False).ids
+        before = len(self.inner.decode(letter))  # After a letter, a token keeps its space.
+        found = []
+        for token, text in enumerate(
+            self.inner.decode_batch([[*letter, n] for n in range(self.size)])
+        ):
+            piece = self.piece(token)
+            if re.fullmatch("<0x..>", piece):
+                found.append(bytes.fromhex(piece[3:5]))
+            elif "\ufffd" in text and set(piece) <= BYTES.keys():  # It is a part of a character.
+                found.append(bytes(map(BYTES.__getitem__, piece)))
+            else:
+                found.append(text[before:].encode())
+        return found
+
+    def unknown_share(self, texts: list[str]) -> float:
+        model = self.stored("tokenizer.json")["model"]
+        unknown = model.get("unk_id", self.inner.token_to_id(model.get("unk_token") or ""))
+        lost = 0
+        for encoded in self.inner.encode_batch(texts, add_special_tokens=False):
+            pairs = zip(encoded.ids, encoded.offsets, strict=True)
+            lost += sum(end - start for token, (start, end) in pairs if token == unknown)
+        return lost / max(1, sum(map(len, texts)))
 
     def special_tokens(self) -> list[str]:
         return [t.content for t in self.inner.get_added_tokens_decoder().values() if t.special]

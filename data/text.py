@@ -50,6 +50,11 @@ def standard_library() -> list[Source]:
     return [*sorted(files)]
 
 
+def blocks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(CHUNK), b"")
+
+
 def describe(path: Path) -> Text:
     documents, digest = 0, hashlib.sha256()
     with path.open("rb") as file:

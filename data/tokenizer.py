@@ -52,6 +52,10 @@ class Tokenizer(ABC):
         """Every token's piece, or "" for a byte or a special token."""
 
     @abstractmethod
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text. A special token adds nothing."""
+
+    @abstractmethod
     def with_files(self, files: dict[str, bytes]) -> "Tokenizer":
         """The same tokens, with other files beside them."""
 
@@ -79,6 +83,20 @@ class Tokenizer(ABC):
         """`opening`, if it ends a line. Then it comes before every prompt."""
         ends_line = self.opening is not None and self.decode([self.opening]).endswith("\n")
         return self.opening if ends_line else None
+
+    @property
+    def before_prompts(self) -> int | None:
+        """The token that comes before every prompt, here and in other programs."""
+        return self.bos if self.uses_bos else self.line_end
+
+    def is_token(self, text: str) -> bool:
+        """Whether a text, such as "</s>", is read as the one token of that name."""
+        ids = self.encode_passages([text])[0]
+        return len(ids) == 1 and self.piece(int(ids[0])) == text
+
+    def unknown_share(self, texts: list[str]) -> float:
+        """Of the texts' characters, those that become <unk>."""
+        return 0.0
 
     @property
     def ends(self) -> list[int]:
@@ -160,6 +178,10 @@ class OwnTokenizer(Tokenizer):
 
     def spellings(self) -> list[str]:
         return [""] * RESERVED + self.pieces[RESERVED:]
+
+    def token_bytes(self) -> list[bytes]:
+        pieces = [piece.replace(SPACE, " ").encode() for piece in self.pieces[RESERVED:]]
+        return [b"", b"", *(bytes([byte]) for byte in range(256)), *pieces]
 
     def piece(self, token: int) -> str:
         return self.pieces[token]

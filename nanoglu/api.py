@@ -1,8 +1,9 @@
 """Training and generating from Python, with the settings and checks of the commands."""
 
-from runtime import machine  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import os
+import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,19 +14,20 @@ from typing import Any
 import torch
 
 from analysis.comparing.comparison import run_comparison
-from analysis.comparing.report import RESULTS
 from analysis.comparing.variants import as_flags
 from analysis.inspection import inspect
 from analysis.page import Page, make_page
 from analysis.summary import describe_without_training
 from common.files import read_json
 from common.messages import UserError
-from configs.settings import Settings, convert_types
+from common.urls import hide_secrets, without_secrets
+from configs.settings import TYPES, Settings, as_tuple, convert_types
 from data.batches import Tokens
 from data.corpus import tokenize
 from data.text import BOUNDARY, describe
 from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
+from runtime import machine
 from runtime.chat import encode_chat
 from runtime.evaluation import score
 from runtime.generation import Sampling
@@ -134,17 +136,37 @@ def _when_logged(on_step: OnStep) -> OnStep:
     return call
 
 
-def compare(*runs: Place, processes: int = 1, **flags: Any) -> dict[str, Any] | None:
+def compare(
+    *runs: Place,
+    model: type[Llama] | Sequence[type[Llama]] = Llama,
+    processes: int = 1,
+    **flags: Any,
+) -> dict[str, Any] | None:
     """Compare as compare.py does, and return its results.json with the `folder` added.
 
-    Other processes would not know a row that this one has added to FFNS, so it takes none unasked.
+    A list of values, or of models, gives a variant for each. `vary` and `across` also take dicts of
+    such lists. Other processes would not have this program's code, so it takes none unasked.
     """
-    given = {n: tuple(v) if isinstance(v, list) else v for n, v in flags.items() if v is not None}
+    models = as_tuple(model)
+    for each in models:
+        _check_class(each)
+    given = {name: value for name, value in flags.items() if value is not None}
+    for option in "vary", "across":
+        if isinstance(given.get(option), dict):
+            given[option] = [_spec(name, values) for name, values in given[option].items()]
+    for name, value in list(given.items()):
+        takes_one = name in TYPES and typing.get_origin(TYPES[name]) is not tuple
+        if isinstance(value, list | tuple) and takes_one and name != "ffn":
+            given["vary"] = [*as_tuple(given.get("vary", ())), _spec(name, given.pop(name))]
     argv = [os.fspath(run) for run in runs]
     argv += as_flags(given if runs else given | {"processes": processes})
     with _leaving_no_trace():
-        folder = run_comparison(argv)
-    return read_json(folder / RESULTS) | {"folder": folder.absolute()} if folder else None
+        results = run_comparison(without_secrets(argv), models)
+    return read_json(results) | {"folder": results.parent.absolute()} if results else None
+
+
+def _spec(name: str, values: Any) -> str:
+    return f"{name}={','.join(hide_secrets(str(value)) for value in as_tuple(values))}"
 
 
 def load(

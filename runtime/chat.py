@@ -1,10 +1,11 @@
 """Chatting: a conversation as a prompt, and turn after turn from a terminal."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from common.messages import UserError
+from common.messages import UserError, note
 from data.chat.conversations import Message
 from data.chat.template import Chat
 from data.tokenizer import Tokenizer
@@ -45,11 +46,17 @@ def converse(
     system: str | None,
 ) -> None:
     """Print an answer to each line of the input. `answer` continues a prompt's tokens."""
+    if sys.stdin.isatty():
+        note("/reset starts a new conversation, and /quit ends it.")
     messages = []
     if system:
         messages.append({"role": "system", "content": system})
     for line in typed_lines(how.prompt.encode(errors="replace").decode()):
-        if not line.strip():
+        if line.strip() == "/quit":
+            return
+        if line.strip() == "/reset":
+            messages = [message for message in messages if message["role"] == "system"]
+        if line.strip() in ("", "/reset"):
             continue
         messages.append({"role": "user", "content": line})
         said = ""

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from common.messages import UserError, is_out_of_memory, note_once
 from configs.settings import Settings
@@ -178,6 +179,20 @@ def check_causal(model: Llama, context: int) -> None:
                         f"position {cut} on (counting from 0). Mend model.py, or train it anyway "
                         "with --allow-future"
                     )
+
+
+def forward_flops(model: Llama, context: int) -> int:
+    """The arithmetic of a token's forward pass, as torch counts it on one sequence."""
+
+    def attention(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+        return 2 * q[:-1].numel() * k[-2] * (q[-1] + v[-1])
+
+    # The counter knows the kernels of a GPU, but not that of a CPU.
+    on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    tokens = some_tokens(model, min(context, MAX_POSITIONS))
+    with probing(model), FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        model(tokens)
+    return counter.get_total_flops() // tokens.numel()
 
 
 def suits_cache(model: Llama, length: int) -> bool:

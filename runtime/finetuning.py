@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from common.files import RECORD, absolute
+from common.files import absolute
 from common.messages import UserError
 from configs.settings import ADDED, Settings, Values, read_preset
 from data.batches import Tokens
@@ -16,6 +16,7 @@ from runtime.optimizer import default_lr
 from runtime.shortcuts import token_vectors
 from runtime.store.checkpoint import SHAPE, Checkpoint
 from runtime.store.folder import read_run_settings
+from runtime.store.lineage import run_of
 from runtime.store.run import Run
 from runtime.store.tensors import read_metadata
 
@@ -34,8 +35,8 @@ def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[
         base |= {"refresh_embedding": young, "origin": "the default preset"}
     base |= {name: getattr(config, name) for name in (*SHAPE, *ADDED, "vocab_size")}
     base["context"] = context
-    if (start.folder.resolve().parent / RECORD).exists():  # What it trained on stays unscored.
-        earlier = read_run_settings(start.folder.resolve().parent)
+    if run := run_of(start):  # On the same text, it holds out the same part.
+        earlier = read_run_settings(run)
         base |= {"hold_out": earlier.hold_out, "val_bytes": earlier.val_bytes}
         if set(earlier.data) & set(map(absolute, (file | flags).get("data", ()))):
             base["val_data"] = earlier.val_data
@@ -59,7 +60,8 @@ def layers(source: str, on_default: bool, file: Values, flags: Values) -> tuple[
 
 def begin_fine_tuning(run: Run) -> None:
     """The given weights are the first best/, which the run then has to beat."""
-    run.save_if_best(evaluate(run))
+    run.save_if_best(scores := evaluate(run))
+    run.note_down(parent_scores=scores)
     if run.settings.refresh_embedding:
         refresh_from_text(run.model, run.corpus.train, run.settings.tokens, run.settings.seed)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from common.messages import UserError
 from configs.settings import check_limits, limited
 from data.corpus import Corpus
-from data.text import MANY_DOCUMENTS
+from data.text import MANY_DOCUMENTS, MARKER
 from data.tokenizer import Tokenizer
 from model import Llama
 from runtime.checks import device_of
@@ -37,7 +37,7 @@ class Sampling:
     """Samples, generated as one batch."""
     stop: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
     """End a sample just before this text, in which \\n is a newline."""
-    seed: int | None = None
+    seed: int | None = limited(None, least=0)
     """Repeat a sample. Without it, each call gives new text."""
 
     def generator(self) -> torch.Generator:
@@ -66,7 +66,10 @@ def choose_start(corpus: Corpus, trained_tokens: int, base: Tokenizer | None) ->
     knows_bos = text.text.documents * min(1, trained_tokens / text.count) >= MANY_DOCUMENTS
     if base and (corpus.chats or not knows_bos):  # Fine-tuning has taught it nothing new of this.
         tokenizer.uses_bos, tokenizer.opening = base.uses_bos, base.opening
-    elif knows_bos or corpus.chats:
+    elif corpus.chats:  # Other programs would put BOS before a template that does not write it.
+        begins = text.read(0, 1)[0] == tokenizer.bos
+        tokenizer.uses_bos, tokenizer.opening = bool(begins), None
+    elif knows_bos:
         tokenizer.uses_bos, tokenizer.opening = True, None
     else:  # The commonest end of a line, or else of a sentence, or else the commonest token.
         ids, counts = np.unique(text.read(1, min(text.count - 1, 50_000)), return_counts=True)
@@ -76,14 +79,29 @@ def choose_start(corpus: Corpus, trained_tokens: int, base: Tokenizer | None) ->
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    ids = tokenizer.encode(prompt.encode(errors="replace").decode())
-    if tokenizer.uses_bos and ids[:1] != [tokenizer.bos]:
-        return [tokenizer.bos, *ids]
+    """A prompt's tokens, after the one that begins a document or a line."""
+    prompt = prompt.encode(errors="replace").decode()
+    if MARKER in prompt and not tokenizer.is_token(MARKER):
+        return _encode_documents(tokenizer, prompt.split(MARKER))
+    ids, start = tokenizer.encode(prompt), tokenizer.before_prompts
+    if start is not None and not (tokenizer.uses_bos and ids[:1] == [start]):
+        return [start, *ids]  # Without a line's end, "3+1=" might be the end of "23+1=".
     if not prompt and tokenizer.opening is not None:
         return [tokenizer.opening]
-    if (line_end := tokenizer.line_end) is not None and not prompt.startswith("\n"):
-        return [line_end, *ids]  # A prompt begins a line, or "3+1=" might be the end of "23+1=".
     return ids or [tokenizer.bos]
+
+
+def _encode_documents(tokenizer: Tokenizer, documents: list[str]) -> list[int]:
+    """As training reads them: the marker is a boundary, and takes the line ends around it."""
+    first, *middle, last = documents
+    ids = []
+    if first.strip():
+        ids = encode_prompt(tokenizer, first.rstrip("\n"))
+    for text in *(text.strip("\n") for text in middle), last.lstrip("\n"):
+        if ids and tokenizer.eos != tokenizer.bos:
+            ids.append(tokenizer.eos)
+        ids += tokenizer.bos, *map(int, tokenizer.encode_passages([text])[0])
+    return ids
 
 
 def ways_to_begin(model: Llama, tokenizer: Tokenizer, how: Sampling) -> tuple[list[Prompt], Tensor]:

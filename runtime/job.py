@@ -25,6 +25,7 @@ from runtime import checks
 from runtime.machine import to_device, tune_process
 
 T = TypeVar("T")
+LAUNCHER = os.getppid()
 CONNECT_TIMEOUT, STEP_TIMEOUT = timedelta(seconds=60), timedelta(minutes=30)
 SETUP_TIMEOUT = timedelta(days=7)  # Preparing data takes as long as it takes.
 
@@ -94,6 +95,10 @@ class Job:
         warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate lacks its new name.
         self.wrapped = self.accelerator.prepare_model(model)
         return self.wrapped, self.accelerator.prepare_optimizer(optimizer, device_placement=False)
+
+    def has_lost_its_launcher(self) -> bool:
+        """One that is killed outright cannot end its processes."""
+        return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
 
     def own_rows(self, batch_size: int) -> slice:
         """The sequences of each batch that this process trains on."""

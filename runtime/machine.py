@@ -1,16 +1,7 @@
 """The machine: what `auto` means on it, and how this process is set up for it."""
 
-import os
-
-# A CPU thread that waits for the others spins this often before it sleeps. With torch's default,
-# one busy program beside it leaves training a fifth of its speed. torch reads it once, on import.
-if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
-    os.environ["GOMP_SPINCOUNT"] = "2000"
-    import torch
-
-    del os.environ["GOMP_SPINCOUNT"]
-
 import ctypes
+import os
 import platform
 import re
 from typing import Any

@@ -37,12 +37,19 @@ def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -
         scored = min(scored, settings.batch_size * settings.context + settings.negatives)
     buckets = 4 if processes > 1 else 0  # DDP's own copy of the gradients
     on_gpu = settings.device == "cuda"
-    if on_gpu and config.head_dim % 8 and not _has_flash_attention(settings.precision):
+    # On a GPU, only a compiled model's attention goes without its mask, and can be flash attention.
+    is_masked = on_gpu and settings.compile != "on"
+    masks = config.layers * activation * settings.context**2 if is_masked else 0
+    if (
+        on_gpu
+        and config.head_dim % 8
+        and (is_masked or not _has_flash_attention(settings.precision))
+    ):
         layer += 12 * config.heads * settings.context  # torch's last kernel stores the scores.
     token = config.layers * layer + 14 * scored
     if on_gpu:  # It evaluates as many sequences at a time as it trains, over the whole vocabulary.
         token = max(token, 10 * config.vocab_size)
-    return (18 + buckets) * config.parameters, token * settings.context
+    return (18 + buckets) * config.parameters + masks, token * settings.context
 
 
 def check_fit(needed: int, device: str, advice: str) -> None:

@@ -58,14 +58,45 @@ def default_lr(settings: "Settings") -> float:
     return float(f"{lr / 5 if settings.init_from else lr:.2g}")
 
 
+def block_matrices(model: Any) -> dict[Tensor, list[int]]:
+    """The weight matrices in the blocks, however they are held, with the rows of their parts.
+
+    A stack of matrices, as a mixture of experts has, counts too. A table that is only looked up
+    does not, and nor does a convolution's kernel.
+    """
+    found = {}
+    for module in model.layers.modules():
+        if isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d):
+            continue
+        for name, weight in module.named_parameters(recurse=False):
+            if name == "weight" and hasattr(module, "parts"):  # A Linear stacks its projections.
+                found[weight] = list(module.parts.values())
+            elif name == "weight" and isinstance(module, nn.Linear):
+                found[weight] = [len(weight)]
+            elif weight.ndim > 1 and min(weight.shape[-2:]) > 1:
+                found[weight] = [weight.shape[-2]]
+    return found
+
+
+def who_trains(optimizer: torch.optim.Optimizer, parameter: Tensor) -> str:
+    """The name of the rule by which an optimizer updates a parameter."""
+    held = any(parameter is p for group in optimizer.param_groups for p in group["params"])
+    if not held or not parameter.requires_grad:
+        return "nothing"
+    if isinstance(optimizer, Muon):
+        return "muon" if parameter in optimizer.parts else "adamw"
+    return type(optimizer).__name__
+
+
+def name_of(optimizer: torch.optim.Optimizer) -> str:
+    if isinstance(optimizer, Muon):
+        return "muon" if optimizer.parts else "adamw"
+    return type(optimizer).__name__
+
+
 def make_optimizer(model: Any, settings: "Settings") -> torch.optim.Optimizer:
     """Muon for the matrices of `model.layers`, and AdamW for the rest, or else for everything."""
-    # A Linear of model.py may stack several projections, and `parts` has the rows of each.
-    parts = {
-        module.weight: list(getattr(module, "parts", {"all": len(module.weight)}).values())
-        for module in model.layers.modules()
-        if isinstance(module, nn.Linear) or hasattr(module, "parts")
-    }
+    parts = block_matrices(model)
     matrices = [p for p in model.parameters() if p in parts]
     embeddings = [p for p in model.parameters() if p.ndim > 1 and p not in parts]
     gains = [p for p in model.parameters() if p.ndim < 2]
@@ -93,6 +124,13 @@ def orthogonalize(x: Tensor) -> Tensor:
             gram, x = gram / size, x * size.rsqrt()
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _matrices(weight: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Views of each projection of a weight, or of each matrix in a stack of them."""
+    if weight.ndim == 2:
+        return list(weight.split(sizes))
+    return [matrix for inner in weight for matrix in _matrices(inner, sizes)]
 
 
 class Muon(torch.optim.AdamW):
@@ -129,11 +167,12 @@ class Muon(torch.optim.AdamW):
             momentum = self.state[parameter]["momentum"].lerp_(gradient, 1 - self.momentum)
             direction = gradient.lerp_(momentum, self.momentum).to(self.dtype)
             parameter.mul_(1 - lr * weight_decay)
-            for weight, part in zip(parameter.split(sizes), direction.split(sizes), strict=True):
+            pairs = zip(_matrices(parameter, sizes), _matrices(direction, sizes), strict=True)
+            for weight, part in pairs:
                 by_shape[weight.shape].append((weight, part))
-        for (rows, columns), pairs in by_shape.items():  # Equal shapes go as one batch.
-            stacked = torch.stack([part for _, part in pairs])
+        for (rows, columns), alike in by_shape.items():  # Equal shapes go as one batch.
+            stacked = torch.stack([part for _, part in alike])
             updates = orthogonalize(stacked.mT).mT if rows > columns else orthogonalize(stacked)
             scale = (max(rows, columns) / self.dim) ** 0.5  # the same RMS for every shape
-            for (weight, _), update in zip(pairs, updates, strict=True):
+            for (weight, _), update in zip(alike, updates, strict=True):
                 weight.add_(update, alpha=-lr * scale)

@@ -12,7 +12,6 @@ from common.files import BEST, LAST, LOG
 from common.messages import UserError, note, typed, unescape
 from configs.flags import parse_known, refuse_unknown
 from configs.settings import Device
-from data.tokenizer import Tokenizer
 from model import Llama
 from runtime import machine, memory
 from runtime.generation import Sampling
@@ -34,6 +33,8 @@ class Flags:
     """Hold a conversation, a line of the input a turn. --prompt is the first turn."""
     system: str | None = None
     """The system message of --chat."""
+    copies: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Put marks around what the samples copy from the run's training text."""
     allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it even though model.py now gives other logits than when it was saved."""
 
@@ -55,6 +56,8 @@ def read_flags(argv: list[str]) -> Flags:
     flags.sampling.check()
     if flags.chat and flags.sampling.num_samples > 1:
         raise UserError("--chat gives one answer at a time, so it takes no --num-samples")
+    if flags.copies and (flags.chat or flags.interactive):
+        raise UserError("--copies marks whole samples, so it takes no --chat or --interactive")
     if flags.system and not flags.chat:
         raise UserError("--system needs --chat")
     stops = tuple(map(unescape, flags.sampling.stop))
@@ -65,7 +68,7 @@ def _may_be_model(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name)) or "/" in name or os.sep in name
 
 
-def open_model(flags: Flags) -> tuple[Llama, Tokenizer]:
+def open_model(flags: Flags) -> tuple[Llama, Checkpoint]:
     """It refuses, before the weights are read, samples that cannot fit the memory."""
     device, how = machine.choose_device(flags.device), flags.sampling
     checkpoint = Checkpoint.open(flags.model or _newest_run())
@@ -78,7 +81,7 @@ def open_model(flags: Flags) -> tuple[Llama, Tokenizer]:
     cached = 2 * config.layers * config.kv_heads * config.head_dim * min(most, config.context)
     needed = 4 * how.num_samples * (cached + 4 * config.vocab_size)
     memory.check_fit(needed, device, "lower --num-samples")
-    return checkpoint.load(device, allow_edits=flags.allow_edits), checkpoint.tokenizer
+    return checkpoint.load(device, allow_edits=flags.allow_edits), checkpoint
 
 
 def _newest_run() -> Path:

@@ -16,7 +16,7 @@ def stopping_safely(run: Run, quietly: bool) -> Iterator[Callable[[], bool]]:
     received = 0
 
     def should_stop() -> bool:
-        return run.job.sum(received) > 0
+        return run.job.sum(received or run.job.has_lost_its_launcher()) > 0
 
     def remember(number: int, frame: object) -> None:
         nonlocal received

@@ -8,6 +8,8 @@ from itertools import chain, islice
 from common.messages import note
 from runtime.generation import Sampling
 
+RULE = "\n" + "-" * 40 + "\n"  # between two samples
+
 
 def typed_lines(first: str) -> Iterator[str]:
     """`first` unless it is empty, and then the lines of a terminal or a pipe."""
@@ -34,4 +36,4 @@ def print_samples(pieces: Iterator[tuple[int, str]], how: Sampling) -> None:
         texts[number] += text
         if number == 0:
             print(text, end="", flush=True)
-    print("", *texts[1:], sep="\n" + "-" * 40 + "\n", flush=True)
+    print("", *texts[1:], sep=RULE, flush=True)

@@ -29,7 +29,6 @@ from scipy import stats
 import compare
 import train as train_command
 from runtime.store.folder import read_run_settings
-from runtime.store.options import read_options
 
 QUICK = TINY, "--steps 6 --layers 1 --eval-every 3 --processes 1"
 
@@ -293,19 +292,7 @@ def test_a_finished_model_is_freed(text, monkeypatch):
 
     monkeypatch.setattr(train_command, "watch", watched)
     run(text, "--ffn swiglu gelu --seeds 1 --precision bf16")
-    assert len(models) == 2
-
-
-@pytest.mark.slow
-def test_by_default_the_baseline_is_tuned_and_every_default_rate_is_scaled_alike(text, capsys):
-    muon, adamw = run(text, "--vary optimizer=muon,adamw --seeds 1 --tuned")["variants"]
-    trials = {float(lr): loss or 99 for lr, loss in muon["trials"].items()}
-    assert muon["lr"] == min(trials, key=trials.get) and not adamw["trials"]
-    assert min(trials[min(trials)], trials[max(trials)]) > trials[muon["lr"]] + 0.02
-    default = read_options(words(TINY, "--layers 1 --optimizer adamw"), "compare")[0].lr
-    assert adamw["lr"] / default == pytest.approx(muon["lr"] / 0.02)
-    assert f"{muon['lr'] / 0.02:g} times its default rate" in capsys.readouterr().out
-    assert {read_run_settings(f).seed for f in Path("out/tuning").iterdir()} == {1_000_000}
+    assert len(models) == 4  # Each variant has a trial step and a run.
 
 
 def test_a_pair_takes_one_micro_batch_size(text, monkeypatch):

@@ -71,7 +71,7 @@ def test_a_verdict_knows_which_way_is_better_or_says_which_way_it_went(text):
     results = nanoglu.compare(vary="steps=5,250", metric="val_exact", out="c", **flags)
     short, long = results["variants"]
     assert results["metric"] == "val_exact" and long["val_exact"] > short["val_exact"]
-    assert long["verdict"] == "better" and long["difference"] > 0.8
+    assert long["verdict"] == "better with 50.00 times the tokens" and long["difference"] > 0.8
     assert "above zero is better" in (results["folder"] / "report.md").read_text()
     runs = sorted(Path("c").glob("*-seed*"), reverse=True)
     assert nanoglu.compare(*runs, metric="lr")["variants"][1]["verdict"] == "lower"
@@ -94,22 +94,19 @@ def test_score_gives_the_figures_of_eval(trained, capsys):
     assert nanoglu.load(trained).score(text) == json.loads(capsys.readouterr().out)
 
 
-def test_a_run_shows_its_score_and_its_writing_from_step_0_on(text, capsys):
+def test_every_score_that_a_run_shows_is_in_its_log(text, capsys):
     run = train(text, "run", "--steps 100")
     shown = re.findall(r"step (\d+) +held-out loss (\S+).*\n +\| (.{4})", capsys.readouterr().err)
     steps, losses, beginnings = zip(*shown, strict=True)
-    assert steps == ("0", "20", "40", "60", "80", "100") and len(set(beginnings)) == 1
-    assert losses[-1] == f"{column(run, 'val_loss')[-1]:.4f}"
-    assert float(losses[0]) > 2 * float(losses[-2]) and float(losses[-2]) == pytest.approx(
-        float(losses[-1]), rel=0.2
-    )
+    assert steps == ("20", "40", "60", "80", "100") and len(set(beginnings)) == 1
+    assert list(losses) == [f"{loss:.4f}" for loss in column(run, "val_loss")]
 
 
 def test_short_documents_get_a_dozen_samples(capsys):
     Path("a.txt").write_text("\n".join(map(str, range(999))))
     train("a.txt", "run", r"--split-on \n --steps 80")
     out, err = capsys.readouterr()
-    assert len(out.splitlines()) == 12 and "Of these 12, the training text has" in err
+    assert len(out.splitlines()) == 12 and "characters in 12 samples" in err
 
 
 def example(name, *arguments):

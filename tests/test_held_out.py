@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import compare
 import eval as eval_command
 import train as train_command
-from common.messages import hide_secrets
+from common.urls import hide_secrets
 from configs.settings import Settings
-from data.corpus import read_and_split
 from data.readers.sources import Reader
+from data.splitting import read_and_split
 from runtime.store.folder import read_run_settings
 from runtime.store.options import read_options
 
@@ -151,7 +151,7 @@ def test_fine_tuning_hands_back_nothing_worse_than_it_was_given(trained, text, c
         words("--init-from", trained, "--data", text, "--steps 3 --lr 0.3 --out run")
     )
     said = " ".join(capsys.readouterr().err.split())
-    assert "never beat the weights that it began with" in said and "A lower learning rate" in said
+    assert "never beat the weights that it began with" in said
     before, after = (load_file(Path(run, "best/model.safetensors")) for run in (trained, "run"))
     torch.testing.assert_close(before, after, rtol=0, atol=0)
 

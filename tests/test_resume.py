@@ -119,7 +119,7 @@ def test_a_signal_that_also_closes_stderr_still_saves(text, number):
 
 def test_without_flock_a_killed_run_resumes_and_a_live_one_keeps_others_out(copy, monkeypatch):
     code = "import filelock\nwith filelock.SoftFileLock('run/.lock'): input('held\\n')"
-    monkeypatch.setattr("runtime.store.folder.FileLock", filelock.SoftFileLock)
+    monkeypatch.setattr("common.files.FileLock", filelock.SoftFileLock)
     (copy / ".lock").unlink(missing_ok=True)
     holder = start("-c", [code], stdin=subprocess.PIPE)
     holder.stdout.readline()

@@ -1,25 +1,23 @@
-"""The lines with which a run ends: yardsticks, copying and advice."""
+"""The lines with which a run ends: yardsticks, the curve and copying."""
 
 import json
 import math
 import random
 import re
-import shlex
 from collections import Counter
+from itertools import compress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import numpy as np
 import pytest
 from helpers import column, prose, refusal, resume, train, words
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eval as eval_command
+import sample
 import train as train_command
-from analysis import advice, yardsticks
+from analysis import copying, yardsticks
 from configs.settings import Settings
-from data.batches import Text, Tokens
 from data.corpus import prepare
 
 
@@ -54,48 +52,64 @@ def test_no_yardstick_beats_the_entropy_of_random_text():
     assert len(found) == 2 and all(4 <= bits < 5 for bits in found.values())
 
 
-IDS = st.lists(st.sampled_from([0, 1, 2, 0xD800, 0xDC00]), max_size=40)
+def said(capsys):
+    return " ".join(capsys.readouterr().err.split())
 
 
-@given(IDS, IDS.filter(len))
-def test_the_longest_copy_is_found_across_blocks(sample, ids):
-    def holds(run):
-        return any(ids[at : at + len(run)] == run for at in range(len(ids)))
-
-    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(yardsticks, "BLOCK", 4)
-        np.array(ids, "<u2").tofile(path := Path(folder, "tokens"))
-        found = yardsticks.longest_copy(sample, Tokens(path, 2**16, Text()))
-    runs = (sample[a:b] for a in range(len(sample)) for b in range(a, len(sample) + 1))
-    assert holds(found) and len(found) == max(map(len, filter(holds, runs)), default=0)
+def random_words(count, seed=0):
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("abcdefgh", k=4)) for _ in range(count))
 
 
-def test_a_run_that_learns_its_text_by_heart_says_so(capsys):
-    rng = random.Random(0)
-    Path("tiny.txt").write_text(" ".join("".join(rng.choices("abcdefgh", k=4)) for _ in range(200)))
-    run = train("tiny.txt", "run", "--steps 150 --eval-every 150")
-    said = " ".join(capsys.readouterr().err.split())
-    assert "The sample copies" in said
-    assert "More text would help most" in said and "--data tiny.txt MORE_TEXT" in said
-    assert record(run)["longest_copy"]["text"] in Path("tiny.txt").read_text()
+@given(st.integers(0, 1500), st.integers(50, 200), st.sampled_from([7, 2**18]))
+@settings(max_examples=10)
+def test_exactly_the_copied_passage_and_the_copied_line_are_marked(start, length, block):
+    source = random_words(400)
+    Path("a.txt").write_text(f"A short line\n{source}\n")
+    Path("b.txt").write_text("Other.")
+    corpus = prepare(Settings(data=("a.txt",), val_data=("b.txt",), vocab_size=300))
+    passage = source[start : start + length].strip()
+    samples = [f"xyz {passage.upper()} zyx", "A short\nA short line\nA short line too", "xyz " * 30]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("data.spelling.BLOCK", block)
+        patch.setattr(copying, "SEARCHED", None)
+        copies = copying.find_copies(samples, corpus)
+    marked = ["".join(compress(*pair)) for pair in zip(samples, copies, strict=True)]
+    is_long = len(passage.replace(" ", "")) >= 40
+    assert marked == [passage.upper() if is_long else "", "A short line", ""]
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected", "grows"),
-    [("--steps 6", advice.STEPS, "steps"), ("--steps 150 --dim 12 --layers 1", advice.SIZE, "dim")],
-)
-def test_the_advices_command_runs_and_the_figures_are_kept(flags, expected, grows, capsys):
-    Path("long.txt").write_text(prose(200_000))
-    run = train("long.txt", "run", flags)
-    command = shlex.split(re.split(r"train\.py", capsys.readouterr().err.splitlines()[-1])[1])
+def test_a_run_that_learns_its_text_by_heart_keeps_its_best_and_says_what_it_measured(capsys):
+    Path("tiny.txt").write_text(random_words(200))
+    run = train("tiny.txt", "run", "--steps 150")
+    lines, bits = said(capsys), column(run, "val_bpb")
+    assert re.findall(r"step (\d+) held-out loss", lines) == ["30", "60", "90", "120", "150"]
+    assert min(bits) == bits[0] < bits[-1] - 0.5 and "estimated" not in lines
+    assert "turned up after step 30" in lines and f"result {bits[0]:.2f} bits" in lines
+    assert eval_command.evaluate(eval_command.Flags("run"))["val_bpb"] == bits[0]
+    sample.main(words("run/last --copies --temperature 0 --max-new-tokens 90"))
+    out, err = capsys.readouterr()
+    assert int(re.search(r"(\d+)% of the characters", err)[1]) > 50
+    assert re.findall("⟦(.*?)⟧", out)[0] in Path("tiny.txt").read_text()
+
+
+def test_a_short_run_was_still_falling_and_keeps_its_yardsticks(text, capsys):
+    run = train(text, "run", "--steps 10")
+    before, last = column(run, "val_bpb")[-2:]
+    assert f"still falling: {before:.3f} bits a byte at step 8, and {last:.3f}" in said(capsys)
     eval_command.main(words(run, "--json"))
     scores, stored = json.loads(capsys.readouterr().out), record(run)
-    assert scores["advice"] == stored["advice"] == expected
     assert len(stored["yardsticks"]) == 2 and stored["yardsticks"].items() <= scores.items()
-    train_command.main([*command, "--out", "next"])
-    assert record("next")["parameters"] >= stored["parameters"]
-    assert len(column("next", "step")) > len(column(run, "step")) or grows == "dim"
-    assert record("next")["parameters"] > stored["parameters"] or grows == "steps"
+
+
+def test_fine_tuning_shows_the_gain_and_the_forgetting(trained, capsys):
+    Path("other.txt").write_text(random_words(2000))
+    train_command.main(words("--init-from", trained, "--data other.txt --steps 30 --out run"))
+    figures = re.findall(r"went from ([\d.]+) to (\d+\.\d+)", said(capsys))
+    (before, after), (then, now) = ([*map(float, pair)] for pair in figures)
+    assert after < before and now > then + 0.5
+    assert then == pytest.approx(min(column(trained, "val_bpb")), abs=0.05)
+    assert after == round(min(column("run", "val_bpb")), 2)
 
 
 def test_conversations_get_no_yardsticks(capsys):
@@ -103,7 +117,7 @@ def test_conversations_get_no_yardsticks(capsys):
     Path("talks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert record(train("talks.jsonl", "run", "--steps 2"))["yardsticks"] == {}
     err = capsys.readouterr().err
-    assert "would help most" in err and "Counting" not in err
+    assert "copying" in err and "Counting" not in err
 
 
 def test_a_resume_on_other_text_names_init_from(text):
@@ -112,29 +126,17 @@ def test_a_resume_on_other_text_names_init_from(text):
     assert "--init-from" in refusal(resume, run, "--steps 4 --data other.txt")
 
 
-def test_a_capped_text_is_told_to_raise_the_cap_and_a_lost_log_gives_no_advice(text, capsys):
-    run = train(text, "run", "--steps 60 --max-bytes 1500")
-    assert capsys.readouterr().err.endswith("--max-bytes 3000\n")
+def test_a_lost_log_leaves_out_the_curve(text, capsys):
+    run = train(text, "run", "--steps 6")
+    assert "curve" in said(capsys)
     (run / "metrics.jsonl").unlink()
     resume(run)
-    assert "would help" not in capsys.readouterr().err
+    assert "curve" not in said(capsys)
 
 
-def test_a_sample_that_is_a_whole_training_document_is_a_copy(capsys):
-    Path("a.txt").write_text("\n".join(f"the {a} {b}" for a in "abcdef" for b in "uvwxyz"))
-    train("a.txt", "run", r"--split-on \n --steps 80 --context 8")
-    assert "Of these 12, the training text has 12" in capsys.readouterr().err
-
-
-def test_a_rate_that_is_too_low_is_named_and_its_command_raises_it(text, capsys):
-    train(text, "run", "--steps 5 --lr 3e-4")
-    said = capsys.readouterr().err
-    assert "A higher learning rate" in said and said.endswith("--lr 0.02\n")
-
-
-@pytest.mark.parametrize(("steps", "by_heart"), [(18, False), (40, True)])
-def test_nothing_is_learnt_by_heart_before_it_is_repeated(text, steps, by_heart, capsys):
-    Path("other.txt").write_text("Quite unlike: 12 + 34 = 46? " * 20)
-    train(text, "run", "--val-data other.txt --steps", steps)
-    said = " ".join(capsys.readouterr().err.split())
-    assert "will not compare" in said and ("by heart" in said) == by_heart
+@pytest.mark.parametrize("flags", [r"--split-on \n", ""])
+def test_samples_that_are_whole_lines_of_the_text_are_copies(flags, capsys):
+    Path("a.txt").write_text("".join(f"the {a} {b}\n" for a in "abcdef" for b in "uvwxyz"))
+    Path("b.txt").write_text("the end")
+    train("a.txt", "run", flags, "--val-data b.txt --steps 80 --context 8 --eval-every 80")
+    assert int(re.search(r"(\d+)% of the characters", said(capsys))[1]) > 80

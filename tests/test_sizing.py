@@ -131,7 +131,7 @@ def test_two_processes_agree_on_what_minutes_choose(text):
 
 
 @pytest.mark.slow
-def test_a_dry_run_foretells_the_epochs_and_warns_of_a_plan_that_is_far_off(text, capsys):
+def test_a_dry_run_foretells_the_epochs_and_the_time(text, capsys):
     def epochs():
         return float(re.search(r"([\d.]+) epochs", "".join(capsys.readouterr()))[1])
 
@@ -140,8 +140,8 @@ def test_a_dry_run_foretells_the_epochs_and_warns_of_a_plan_that_is_far_off(text
     train(text, "run", "--steps 20")
     assert foretold == pytest.approx(epochs(), rel=0.05)
     train_command.main(words("--dim 1024 --layers 16 --dry-run"))
-    out, err = capsys.readouterr()
-    assert "far from trained" in err and re.search(r"time +about \d", out)
+    out = capsys.readouterr().out
+    assert "0.00 tokens for each parameter" in out and re.search(r"time +about \d", out)
     train_command.main(["--dry-run"])
     assert "warning" not in capsys.readouterr().err
 

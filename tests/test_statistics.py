@@ -8,6 +8,7 @@ from analysis.comparing import tuning
 from analysis.comparing.judge import UNDETECTED, Judgement
 from analysis.comparing.results import Cell, Result, Variant
 from analysis.comparing.statistics import LOOKS, Paired, holm
+from runtime.store.earlier.files import upgrade_record
 from runtime.store.options import read_options
 
 
@@ -19,6 +20,7 @@ def cell(losses, steps=None):
     """From a table of final losses: a row for each variant, a column for each seed."""
     texts = dict.fromkeys(["training", "held-out"], {"digest": "same"})
     record = {"vocab_size": 400, "tokenizer": "same", "texts": texts, "parameters": 100}
+    record = upgrade_record(record)
     settings = {"steps": steps or 100, "batch_size": 8, "context": 8}
     rows = [
         [Result(None, settings, record, [{"val_loss": float(x)}]) for x in row] for row in losses
@@ -40,7 +42,7 @@ def quick(monkeypatch):
 def test_intervals_and_p_values_are_scipys(seeds, seed):
     a, b = np.random.default_rng(seed).normal(3, 0.02, (2, seeds))
     ours, theirs = paired(a) - paired(b), stats.ttest_rel(a, b)
-    assert ours.p_value == pytest.approx(theirs.pvalue)
+    assert ours.p_value() == pytest.approx(theirs.pvalue)
     assert ours.interval() == pytest.approx(tuple(theirs.confidence_interval(0.95)))
 
 

@@ -3,24 +3,24 @@
 import difflib
 import re
 import shutil
-import statistics
 import subprocess
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from analysis.comparing.pool import Pool, Task
+from analysis.comparing.sides import Side
 from analysis.comparing.variants import as_flags
 from common.code import code_digest
 from common.messages import ROOT, UserError, listed, note
-from configs.settings import TEXT, Settings, Values, flag
+from configs.settings import TEXT, TYPES, Values, flag, preset_names
 from runtime.store import provenance
-from runtime.store.metrics import read_log, series
+from runtime.store.options import read_config
 
 # The baseline takes these from the working tree, so that both train on the same batches.
 SHARED = TEXT | {"tokenizer", "vocab_size", "fit_vocab", "context", "batch_size", "steps", "seed"}
-SHARED |= {"micro_batch_size", "device", "precision"}
-TIMED = {"steps": 40, "log_every": 2, "eval_every": 10**9, "save_every": 10**9, "milestones": ()}
+SHARED |= {"micro_batch_size", "device", "precision", "eval_every"}
 
 
 def find_checkout(name: str, stack: ExitStack) -> Path:
@@ -63,6 +63,8 @@ class Against:
                 f"{name} is too old to train from here; train runs in a checkout of it, and give "
                 "their folders to compare.py"
             )
+        self.empty_config = Path(stack.enter_context(TemporaryDirectory()), "empty.toml")
+        self.empty_config.touch()
         self.digest = provenance.training_digest(provenance.training_sources(self.checkout))
         theirs, ours = (
             provenance.training_sources(root)
@@ -78,6 +80,8 @@ class Against:
         if not diffs:
             raise UserError(f"the code that trains is as in {name}, so there is nothing to compare")
         self.diff, self.notes = "\n".join(diffs.values()), []
+        # An edit of any other file may change the optimizer, or how it is used.
+        self.may_move_rate = diffs.keys() != {"model.py"}
         if _scoring(theirs) != _scoring(ours):
             self.notes.append(
                 "Warning: each side scores itself, and the code for that has changed. The verdict "
@@ -89,37 +93,21 @@ class Against:
                 "working tree, and a file that --config names by its path, whatever the diff says."
             )
 
-    def settings(self, pool: Pool, given: Values, ours: Settings) -> Values:
-        """What its code makes of the flags, with its own defaults for the rest."""
-        values = given | {name: getattr(ours, name) for name in SHARED}
+    def side(self, pool: Pool, given: Values, ours: Side) -> Side:
+        """The baseline: what its code makes of the flags, with its own defaults for the rest."""
+        if given.get("config") not in (None, *preset_names()):
+            # The file may have a new setting too, so its values go as flags, over an empty one.
+            given = read_config(given["config"]) | given | {"config": str(self.empty_config)}
+        values = given | {name: getattr(ours.settings, name) for name in SHARED}
         flags = {name: as_flags({name: value}) for name, value in values.items() if value != ()}
         (theirs,) = pool.run([Task(self.name, self.checkout, {"flags": flags})])
-        if unknown := [
-            name for name, value in given.items() if value and name not in {*theirs, "config"}
-        ]:
-            note(f"{self.name} trains without {listed(map(flag, unknown))}, which it lacks")
-        return theirs
-
-    def time_a_step(self, pool: Pool, sides: list[tuple[Path, Values]]) -> tuple[float | None, str]:
-        """Ours as a multiple of the baseline's, whose logged speed may be from another day."""
-        with TemporaryDirectory() as folder:
-            tasks = []
-            # In this order, a machine whose speed drifts slows both alike.
-            for number in 0, 1, 3, 2:
-                checkout, values = sides[number % 2]
-                short = {
-                    n: TIMED.get(n, v)
-                    for n, v in values.items()
-                    if n not in ("keep_every", "log_with")
-                }
-                tasks.append(
-                    Task("timing", checkout, {"settings": short | {"out": f"{folder}/{number}"}})
-                )
-            pool.run(tasks)
-            speeds = [
-                series(read_log(Path(folder, str(n))), "tokens_per_s")[1][2:] for n in range(4)
-            ]
-        if not all(speeds):
-            return None, "The time of a step is unknown, since a run diverged while it was timed."
-        ratio = statistics.median(speeds[0] + speeds[2]) / statistics.median(speeds[1] + speeds[3])
-        return ratio, f"Timed together, a step takes {ratio:.2f} times as long as in {self.name}."
+        lacking = [flag(n) for n, value in given.items() if value and n not in {*theirs, "config"}]
+        if theirs["ffn"] != given.get("ffn", theirs["ffn"]):
+            lacking.append(f"--ffn {given['ffn']}")
+        if lacking:
+            self.notes.append(f"{self.name} trains without {listed(lacking)}, which it lacks.")
+            note(self.notes[-1])
+        theirs = {n: tuple(v) if isinstance(v, list) else v for n, v in theirs.items()}
+        known = {name: value for name, value in theirs.items() if name in TYPES}
+        settings = replace(ours.settings, **known)
+        return Side(settings, "baseline", checkout=self.checkout, theirs=theirs)

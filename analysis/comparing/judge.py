@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from analysis.comparing.results import (
     INIT_WEIGHTS,
+    SPEEDS,
     TRAINING_CODE,
     Cell,
+    Result,
     Variant,
     differing_settings,
 )
-from analysis.comparing.statistics import ALPHA, LOOKS, MAX_SEEDS, Paired, holm, verdict_of
+from analysis.comparing.statistics import ALPHA, LOOKS, Paired, holm, verdict_of
 from common.messages import UserError, few, listed
 from configs.settings import NEUTRAL, TRAINING_TEXT
 from runtime.store.earlier.files import UNRECORDED, mix_readings_of_conversations
@@ -23,6 +25,7 @@ BEST = {"lower": "loss|bpb|error|elapsed_s", "higher": "exact|accuracy|tokens_pe
 UNDETECTED = "no detectable difference"
 MANY_EPOCHS = 4  # From about here on, small models begin to learn the text by heart.
 EARLY = 10  # tokens for each parameter, below which a comparison is about who starts faster
+UNEQUAL = 0.05  # of the tokens or the compute
 ROUNDING = 0.001  # Two ways to write one function end about this far apart.
 
 
@@ -34,6 +37,11 @@ class Gap:
     remark: str = ""  # Before the judging, it is why there can be no verdict.
     verdict: str = "cannot tell"
     interval: tuple[float, float] | None = None
+    cost: str = ""  # such as "with 2.00 times the tokens"
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.verdict} {self.cost}".strip()
 
     @property
     def mean(self) -> float | None:
@@ -90,14 +98,22 @@ class Judgement:
                 gap.verdict = "better" if gap.verdict == self.best else "worse"
             if failed := divergences(variant):
                 gap.verdict, gap.remark = "diverged", failed
-            elif not gap.remark and variant.first.tokens_per_parameter < EARLY:
+            elif not gap.remark and self.is_early(variant.first):
                 gap.remark = "early training"
+            if gap.interval:
+                gap.cost = _unequal_cost(cell.variants[0].first, variant.first)
         for change in changes:
             names = {"lower": "changes", "higher": "changes", UNDETECTED: "no detectable change"}
             change.verdict = names.get(change.verdict, change.verdict)
 
+    def is_early(self, run: Result) -> bool:
+        """A speed is the same late in training, but any other figure may not be."""
+        return run.tokens_per_parameter < EARLY and self.metric not in SPEEDS
+
     def _gap(self, baseline: Variant, variant: Variant) -> Gap:
         differences = variant.finals(self.metric) - baseline.finals(self.metric)
+        if self.metric in SPEEDS and not variant.timed:
+            return Gap(differences, "these runs were not timed in turns, as --vary and --ffn do")
         too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
         lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
         unlogged = f"{listed(lacking)} logs no {self.metric}" if lacking else ""
@@ -144,8 +160,9 @@ class Judgement:
         if any(run.settings.get("allow_future") for run in runs):
             found.append("with --allow-future, a lower loss may come from seeing the targets")
         for variant in others:
-            if start := _other_start(baseline, variant):
-                found.append(start)
+            found += filter(
+                None, [_other_start(baseline, variant), _other_rules(baseline, variant)]
+            )
         return found
 
 
@@ -155,21 +172,26 @@ def check_metric(metric: str, logged: set[str]) -> None:
 
 
 def _judge(gaps: list[Gap], rounding: float, stricter: int = 1) -> None:
-    real = holm([1.0 if gap.remark else stricter * gap.differences.p_value for gap in gaps])
-    for gap, is_real in zip(gaps, real, strict=True):
+    """A difference is real if the test finds it larger than `rounding` alone could make it."""
+    p_values = [1.0 if gap.remark else gap.differences.p_value(rounding) for gap in gaps]
+    real = holm([stricter * p_value for p_value in p_values])
+    for gap, p_value, is_real in zip(gaps, p_values, real, strict=True):
         if gap.remark:
             continue
         gap.verdict, gap.interval = UNDETECTED, gap.differences.interval()
-        if max(map(abs, gap.interval)) < rounding:
-            gap.remark = f"within {rounding:g}, as for rounding"
-        elif is_real:
+        low, high = gap.interval
+        if is_real:
             gap.verdict = "lower" if gap.differences.mean < 0 else "higher"
-        elif gap.differences.p_value < ALPHA:
+        elif p_value < ALPHA:
             gap.remark = f"the interval excludes zero, but not once corrected for {len(gaps)} tests"
-        elif seeds := gap.differences.seeds_needed(len(gaps)):
+        elif -rounding < low and high < rounding:
+            gap.remark = f"within {rounding:g}, as for rounding"
+        elif low > 0 or high < 0:
+            gap.remark = f"the interval excludes zero, but not the {rounding:g} of rounding"
+        elif seeds := gap.differences.seeds_needed(len(gaps), rounding):
             gap.remark = f"if it is as large as it looks, about {seeds} new seeds would settle it"
         else:
-            gap.remark = f"{MAX_SEEDS:,} seeds would not settle it"
+            gap.remark = f"the interval allows up to {max(-low, high):.2g}"
 
 
 def _judge_within(gap: Gap, margin: float, alpha: float) -> None:
@@ -177,6 +199,24 @@ def _judge_within(gap: Gap, margin: float, alpha: float) -> None:
     gap.verdict = verdict_of(gap.interval, margin) or UNDETECTED
     how = {"equal": f"within {margin:g}, ", UNDETECTED: "unsettled "}.get(gap.verdict, "")
     gap.remark = f"{how}at {len(gap.differences)} seeds"
+
+
+def _unequal_cost(baseline: Result, run: Result) -> str:
+    """How much more, or less, a variant has had to spend, if that is over 5%."""
+    tokens = run.tokens / baseline.tokens
+    # A run of an earlier release did not count its FLOPs.
+    name = (
+        "forward_flops"
+        if all("forward_flops" in r.record for r in (run, baseline))
+        else "parameters"
+    )
+    compute = tokens * run.record[name] / baseline.record[name]
+    parts = []
+    if abs(tokens - 1) > UNEQUAL:
+        parts.append(f"{tokens:.2f} times the tokens")
+    if abs(compute - 1) > UNEQUAL and abs(compute / tokens - 1) > 0.005:
+        parts.append(f"{compute:.2f} times the compute")
+    return f"with {' and '.join(parts)}" if parts else ""
 
 
 def divergences(variant: Variant) -> str:
@@ -210,14 +250,37 @@ def _other_start(baseline: Variant, variant: Variant) -> str:
         return ""
     found: dict[str, str] = {}
     for name, rms in ours.items():
-        short = re.sub(r"^model\.(layers\.\d+\.)?|\.weight$", "", name)
+        short = _short(name)
         if name not in theirs and not short.endswith("gate_proj"):
             found.setdefault(short, f"{short} is its own, with RMS {rms:g}")
         elif abs(rms - theirs.get(name, rms)) > 0.1 * max(rms, theirs.get(name, rms)):
             found.setdefault(short, f"{short} has RMS {rms:g}, not {theirs[name]:g}")
+    for name, rms in theirs.items():
+        if rms == 0 and name not in ours:
+            found.setdefault(_short(name), f"it has no {_short(name)}, which starts at zero")
     if not found:
         return ""
     return f"{variant.name} starts from other weights: {few([*found.values()], 6)}"
+
+
+def _other_rules(baseline: Variant, variant: Variant) -> str:
+    """Under one optimizer, the weights that it trains otherwise than the baseline's."""
+    ours, theirs = (v.first.record["trained_by"] for v in (variant, baseline))
+    usual = variant.first.settings["optimizer"]
+    if not (ours and theirs) or usual != baseline.first.settings["optimizer"]:
+        return ""
+    found: dict[str, str] = {}
+    for name, rule in ours.items():
+        if rule != theirs.get(name, usual):
+            found.setdefault(_short(name), f"{rule} trains {_short(name)}")
+    if not found:
+        return ""
+    return f"in {variant.name}, unlike the baseline, {few([*found.values()], 6)}"
+
+
+def _short(name: str) -> str:
+    """A weight's name, which is the same in every layer."""
+    return re.sub(r"^(model\.)?(layers\.\d+\.)?|\.weight$", "", name)
 
 
 def unfairness(parameters: list[int], epochs: float) -> list[str]:

@@ -3,11 +3,11 @@
 import itertools
 import json
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from analysis import summary
-from analysis.comparing.judge import check_metric, unfairness
+from analysis.comparing.sides import Side
 from analysis.comparing.variants import (
     Choice,
     Flags,
@@ -19,50 +19,14 @@ from analysis.comparing.variants import (
     variant_settings,
     vary_specs,
 )
-from common.files import CONFIG
-from common.messages import ROOT, UserError, digest, note
-from configs.settings import NEUTRAL, TYPES, Settings, Values, divisors, flag
+from common.messages import UserError, digest
+from configs.settings import NEUTRAL, Settings, Values, divisors
 from data.corpus import prepare
-from model import Llama, ModelConfig
-from runtime import checks, machine, memory
+from runtime import memory
 from runtime.sizing.planner import CHOSEN
-from runtime.store import provenance
-from runtime.store.checkpoint import Checkpoint, named_tokenizer
-from runtime.store.folder import read_record, read_run_settings
-from runtime.store.metrics import figures_of
+from runtime.store.checkpoint import named_tokenizer
+from runtime.store.folder import read_run_settings
 from runtime.store.options import choose_settings
-
-
-@dataclass
-class Side:
-    """How one variant trains: with which settings and code, and where."""
-
-    settings: Settings
-    folder: Path
-    stem: str  # of its runs' names
-    checkout: Path = ROOT
-    theirs: Values | None = None  # the settings as another checkout has resolved them
-    origin: Values = field(default_factory=dict)  # what a run's run.json must say, to be reused
-
-    def place(self, seed: int, lr: float, trial: bool) -> Path:
-        return self.folder / (f"tuning/{self.stem}-lr{lr}" if trial else f"{self.stem}-seed{seed}")
-
-    def values(self, **changes: object) -> Values:
-        return (self.theirs or asdict(self.settings)) | changes
-
-    def conflict(self, run: Path, **changes: object) -> str:
-        """How the run in a folder differs from what this side would train there."""
-        if self.theirs or not (run / CONFIG).exists():  # Their folder's name says all of it.
-            return ""
-        before, record = read_run_settings(run).shown(), read_record(run)
-        now = self.settings.shown() | {name: before[name] for name in ("lr", "seed")} | changes
-        now["compile"] = before["compile"] if now["compile"] == "auto" else now["compile"]
-        for name in TYPES:
-            if before[name] != now[name] and name not in NEUTRAL:
-                return f"{flag(name)} of {run.name} was {before[name]}, not {now[name]}"
-        names = {"texts": "text", "training_code": "code", "init_weights": "--init-from model"}
-        changed = (names[key] for key, value in self.origin.items() if record.get(key) != value)
-        return next((f"the {name} of {run.name} was another" for name in changed), "")
 
 
 @dataclass
@@ -73,6 +37,7 @@ class Planned:
     folder: Path
     given: Values  # the flags that all its variants share
     sides: dict[str, Side]
+    notes: list[str] = field(default_factory=list)  # for the report
 
 
 def folder_names(names: list[str]) -> list[str]:
@@ -85,127 +50,88 @@ def short_digest(*content: object) -> str:
     return digest(json.dumps(content, sort_keys=True))[:6]
 
 
-def plan(flags: Flags, given: Values, against: str | None) -> tuple[Path, list[Planned]]:
-    """The top folder and the cells. `against` is the digest of that flag's code.
-
-    Without --out the folder is named after the flags, and is the first of that name whose runs
-    are what today's code, text and settings would train.
-    """
+def folder_for(flags: Flags, given: Values, against: str | None) -> Path:
+    """--out, or else one that is named after the flags. `against` is that code's digest."""
     shared = {name: value for name, value in as_typed(given).shown().items() if name not in NEUTRAL}
-    axes = [*map(setting_of, across_specs(flags))]
-    name = f"runs/compare-{short_digest(shared, axes, vary_specs(flags), flags.lrs, against)}"
-    for number in itertools.count(1):
-        out = flags.out or Path(f"{name}-{number}" if number > 1 else name)
-        cells = _cells(flags, given, out)
-        if as_typed(given).dry_run:
-            break
-        notes = [line for cell in cells for line in _settle(cell.sides, flags.metric)]
-        if not (conflict := next(filter(None, map(_conflict, cells)), "")):
-            for line in dict.fromkeys(notes):
-                note(line)
-            break
-        if flags.out:
-            raise UserError(f"{out} holds another comparison: {conflict}; choose another --out")
-    return out, cells
+    axes, models = [*map(setting_of, across_specs(flags))], [m.__name__ for m in flags.models]
+    name = short_digest(shared, axes, vary_specs(flags), flags.lrs, against, models)
+    return flags.out or Path(f"runs/compare-{name}")
 
 
-def _runs(folder: Path, stem: str) -> list[Path]:
-    configs = *folder.glob(f"{stem}-seed*/{CONFIG}"), *folder.glob(f"tuning/{stem}-lr*/{CONFIG}")
-    return [config.parent for config in configs]
-
-
-def _conflict(cell: Planned) -> str:
-    found = (
-        side.conflict(run) for side in cell.sides.values() for run in _runs(side.folder, side.stem)
-    )
-    return next(filter(None, found), "")
-
-
-def _cells(flags: Flags, given: Values, out: Path) -> list[Planned]:
+def plan(flags: Flags, given: Values, out: Path) -> list[Planned]:
+    """The cells, whose folders are still to be put under the comparison's own."""
     choices, cells = cell_choices(flags, given), list[Planned]()
     names = [" ".join(f"{n}={label}" for n, label in choice.labels.items()) for choice in choices]
     for choice, name, stem in zip(choices, names, folder_names(names), strict=True):
-        values, folder = given | choice.values, out / stem
+        values, folder = given | choice.values, Path(stem)
         if (typed := as_typed(values)).minutes:
             # No run's settings say what was asked for, so the folder's name has to.
             asked = {name: getattr(typed, name) for name in (*CHOSEN, "size")}
-            folder /= (
-                f"minutes={typed.minutes:g}-{short_digest(asked, sorted(asked.keys() & values))}"
-            )
+            digested = short_digest(asked, sorted(asked.keys() & values))
+            folder /= f"minutes={typed.minutes:g}-{digested}"
         if typed.size or typed.minutes:
-            values = _size_once(flags, values, folder) | values | {"size": None, "minutes": None}
+            sized = _size_once(flags, values, out / folder)
+            values = sized | values | {"size": None, "minutes": None}
         variants = variant_settings(flags, values)
-        if any(list(variants.values()) == [s.settings for s in c.sides.values()] for c in cells):
-            raise UserError(f"--across repeats the settings of a cell, at {name}")
         stems = zip(variants.items(), folder_names(list(variants)), strict=True)
-        sides = {name: Side(settings, folder, stem) for (name, settings), stem in stems}
-        cells.append(Planned(choice, out / stem, values, sides))
+        sides = {n: Side(settings, stem, model, folder) for (n, (settings, model)), stem in stems}
+        settings = [side.settings for side in sides.values()]
+        if any(settings == [side.settings for side in cell.sides.values()] for cell in cells):
+            raise UserError(f"--across repeats the settings of a cell, at {name}")
+        cells.append(Planned(choice, Path(stem), values, sides))
     return cells
 
 
 def _size_once(flags: Flags, given: Values, folder: Path) -> Values:
     """What --size and --minutes choose for the first variant, which all variants then take."""
-    names = list(variant_choices(flags))
-    earlier = _runs(folder, folder_names(names)[0])
+    choices = variant_choices(flags)
+    earlier = Side(Settings(), folder_names(list(choices))[0], folder=folder).runs()
     if as_typed(given).minutes and earlier:  # Timing the machine again would give other steps.
         first = read_run_settings(earlier[0])
     else:
-        first, _ = choose_settings(given | variant_choices(flags)[names[0]], "compare")
+        values = {n: v for n, v in next(iter(choices.values())).items() if n != "model"}
+        first, _ = choose_settings(given | values, "compare")
     return {name: getattr(first, name) for name in CHOSEN}
 
 
-def _figures(name: str, config: ModelConfig, settings: Settings) -> set[str]:
-    """Check a variant's model, and return the names of the figures that it logs."""
-    model = checks.narrow(Llama(config, None))
-    try:
-        if not settings.allow_future:
-            checks.check_causal(model, settings.context)
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from error
-    with checks.probing(model):
-        model.train()(*checks.some_tokens(model, 8, rows=2)[:, None])
-    return set(figures_of(model))
-
-
-def _settle(sides: dict[str, Side], metric: str | None) -> list[str]:
-    """Fit every variant to its text, check it, give it its `origin`, and return notes."""
-    sizes, epochs, notes = [], 0.0, list[str]()
-    logged = {"train_loss", "lr", "grad_norm", "tokens_per_s", "elapsed_s"}
-    for side in sides.values():  # A model that cannot fit is refused before any text is read.
+def fit_to_text(cell: Planned) -> list[str]:
+    """Settle what depends on the text and the memory, alike for all variants. It returns notes."""
+    sides, notes = list(cell.sides.values()), list[str]()
+    for side in sides:  # A model that cannot fit is refused before any text is read.
         memory.micro_batch_size(side.settings, side.settings.model_config(), 1)
-    corpora = [prepare(side.settings, named_tokenizer(side.settings)) for side in sides.values()]
-    pairs = [
-        (side.settings, corpus.fit(side.settings))
-        for side, corpus in zip(sides.values(), corpora, strict=True)
-    ]
-    for (name, side), corpus, (asked, fitted) in zip(sides.items(), corpora, pairs, strict=True):
-        if asked.max_epochs:  # All variants take as many steps, whatever their tokens.
-            fitted = replace(
-                fitted, steps=min(b.steps for a, b in pairs if a.max_epochs == asked.max_epochs)
-            )
-        side.settings = settings = fitted
-        source = settings.init_from
-        config = settings.model_config(
-            vocab_size=settings.vocab_size if source else corpus.tokenizer.size
-        )
-        logged |= _figures(name, config, settings) | corpus.val.scores(0, set()).keys()
-        if machine.peak_flops(settings.device):
-            logged |= {"mfu", "mfu_by_clock"}
-        side.origin = {
-            "texts": corpus.texts,
-            "training_code": provenance.training_digest(provenance.training_sources()),
-            "init_weights": source and provenance.weights_digest(Checkpoint.open(source)),
-        }
-        notes += *corpus.notes, summary.describe_text(corpus)
-        sizes.append(config.parameters)
-        epochs = max(epochs, settings.tokens / corpus.train.epoch(settings.context))
-    check_metric(metric or "val_loss", logged)
+    corpora = [prepare(side.settings, named_tokenizer(side.settings)) for side in sides]
+    asked = [side.settings for side in sides]
+    fitted = [corpus.fit(settings) for settings, corpus in zip(asked, corpora, strict=True)]
     # With dropout, another micro-batch size would draw other masks, and a pair would drift apart.
-    rows = min(
-        memory.micro_batch_size(s.settings, s.settings.model_config(), 1) for s in sides.values()
-    )
-    for side in sides.values():
-        if not side.settings.micro_batch_size:
-            size = max(n for n in divisors(side.settings.batch_size) if n <= rows)
-            side.settings = replace(side.settings, micro_batch_size=size)
-    return notes + [f"warning: {warning}" for warning in unfairness(sizes, epochs)]
+    rows = min(memory.micro_batch_size(s, s.model_config(), 1) for s in fitted)
+    for side, corpus, settings in zip(sides, corpora, fitted, strict=True):
+        if epochs := side.settings.max_epochs:  # All take as many steps, whatever their tokens.
+            pairs = zip(asked, fitted, strict=True)
+            settings = replace(
+                settings, steps=min(b.steps for a, b in pairs if a.max_epochs == epochs)
+            )
+        if not settings.micro_batch_size:
+            size = max(n for n in divisors(settings.batch_size) if n <= rows)
+            settings = replace(settings, micro_batch_size=size)
+        side.settings = settings
+        notes += *corpus.notes, summary.describe_text(corpus)
+    return notes
+
+
+def choose_folder(flags: Flags, out: Path, cells: list[Planned]) -> Path:
+    """Put the cells under the first folder of this name whose runs are what they would train."""
+    sides = [side for cell in cells for side in cell.sides.values() if not side.theirs]
+    for number in itertools.count(1):
+        folder = Path(f"{out}-{number}") if number > 1 else out
+        moved = [replace(side, folder=folder / side.folder) for side in sides]
+        conflicts = [side.conflict(run) for side in moved for run in side.runs()]
+        if not any(conflicts):
+            break
+        if flags.out:
+            conflict = next(filter(None, conflicts))
+            raise UserError(f"{out} holds another comparison: {conflict}; choose another --out")
+    for side in sides:
+        side.folder = folder / side.folder
+    for cell in cells:
+        cell.folder = folder / cell.folder
+    return folder

@@ -19,6 +19,7 @@ from analysis.comparing import worker
 from common.files import cores
 from common.messages import ROOT, UserError, few
 from configs.settings import Settings
+from model import Llama
 from runtime import memory
 
 OVERHEAD = 6 * 10**8  # bytes that a process takes before it has a model
@@ -28,6 +29,7 @@ class Task(NamedTuple):
     name: str
     checkout: Path
     request: dict[str, Any]  # as worker.py takes it
+    model: type[Llama] = Llama  # Only this process can train another.
 
 
 def usual_size(variants: list[Settings]) -> int:
@@ -78,7 +80,7 @@ class Pool:
 
     def _in_this_process(self, task: Task, on_step: Callable[[], object]) -> dict[str, Any]:
         try:
-            return {"done": worker.serve(train, task.request, lambda step: on_step())}
+            return {"done": worker.serve(train, task.request, lambda step: on_step(), task.model)}
         except (UserError, OSError) as error:
             return {"error": error}
 

@@ -5,12 +5,15 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from analysis.comparing.judge import EARLY, UNITS, Judgement, Trend, divergences
+from analysis.comparing.planning import folder_names
 from analysis.comparing.plots import plot
-from analysis.comparing.results import Cell, Result, Variant, differing_settings
+from analysis.comparing.results import SPEEDS, Cell, Result, Variant, differing_settings
+from analysis.comparing.statistics import Paired
 from common.files import PLOT, read_json, replacing, write_whole
 from common.messages import UserError, few, printable
 from runtime.store.folder import RUN_FILES, refuse_to_replace
@@ -25,14 +28,33 @@ class Commands(NamedTuple):
     diff: str = ""  # of the code, for --against
 
 
+class FileNames(NamedTuple):
+    report: str = REPORT
+    results: str = RESULTS
+    plot: str = PLOT
+
+
+def file_names(out: Path, metric: str) -> FileNames:
+    """The usual ones, unless they are of a report on another metric."""
+    with suppress(OSError, UserError):
+        if read_json(out / RESULTS).get("metric", metric) != metric:
+            (name,) = folder_names([metric])
+            return FileNames(f"report-{name}.md", f"results-{name}.json", f"loss-{name}.png")
+    return FileNames()
+
+
 def check_folder(out: Path) -> None:
     """A report may replace only another report."""
-    try:
-        ours = "baseline" in read_json(out / RESULTS)
-        ours = ours and (out / REPORT).read_bytes().startswith(TITLE.encode())
-    except (OSError, UserError):
-        ours = False
-    refuse_to_replace(out, *(set(RUN_FILES) - {PLOT}), *(() if ours else (REPORT, RESULTS, PLOT)))
+    refuse_to_replace(out, *(set(RUN_FILES) - {PLOT}))
+    _check_names(out, FileNames())
+
+
+def _check_names(out: Path, names: FileNames) -> None:
+    with suppress(OSError, UserError):
+        begins = (out / names.report).read_bytes().startswith(TITLE.encode())
+        if begins and "baseline" in read_json(out / names.results):
+            return
+    refuse_to_replace(out, *names)
 
 
 def literal(value: object) -> str:
@@ -55,7 +77,8 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
         "name": variant.name,
         "parameters": record["parameters"],
         "ffn_width": record["ffn_width"],
-        "lr": variant.first.settings["lr"],
+        "lr": variant.first.lr,
+        "optimizer": variant.first.settings["optimizer"],
         "trials": {lr: x if x < math.inf else None for lr, x in sorted(variant.trials.items())},
         "tokens_per_s": variant.tokens_per_s,
         "seeds": list(variant.runs),
@@ -64,8 +87,9 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
     for name in *UNITS, judged.metric:
         figures.setdefault(name, [run.final(name) for run in runs])
     if gap := variant is not cell.variants[0] and judged.gaps[cell.name, variant.name]:
-        figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.verdict}
-        figures |= {"remark": gap.remark, "step_time": variant.step_time}
+        times = variant.step_times(cell.variants[0])
+        figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.in_words}
+        figures |= {"remark": gap.remark, "step_time": times.mean if times else None}
     return figures
 
 
@@ -73,8 +97,8 @@ def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
     header = (
         "variant",
         "parameters",
+        "optimizer",
         "learning rate",
-        "tokens/s",
         literal(judged.figure),
         "difference",
     )
@@ -87,10 +111,9 @@ def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
             row = [
                 *map(literal, [*cell.labels.values(), variant.name]),
                 f"{figures['parameters']:,}",
+                literal(figures["optimizer"]),
                 f"{figures['lr']:g}",
-                f"{variant.tokens_per_s:,.0f}" if variant.tokens_per_s else "",
-                (f"{losses.mean:.4f}" if losses else "")
-                + (f" ± {losses.deviation:.4f}" if len(losses) > 1 else ""),
+                _mean_and_deviation(losses),
                 "" if figures.get("difference") is None else f"{figures['difference']:+.4f}",
                 "{:+.4f} to {:+.4f}".format(*figures["interval"])
                 if figures.get("interval")
@@ -99,6 +122,12 @@ def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
             ]
             rows.append(row)
     return markdown_table(rows)
+
+
+def _mean_and_deviation(values: Paired) -> str:
+    if len(values) > 1:
+        return f"{values.mean:.4f} ± {values.deviation:.4f}"
+    return f"{values.mean:.4f}" if values else ""
 
 
 def sentence(trend: Trend) -> str:
@@ -142,9 +171,9 @@ def describe_setup(runs: list[Result]) -> dict[str, str]:
     }
 
 
-def _if_early(runs: list[Result], commands: Commands) -> str:
+def _if_early(judged: Judgement, runs: list[Result], commands: Commands) -> str:
     longest = max(runs, key=lambda run: run.tokens_per_parameter)
-    if longest.tokens_per_parameter >= EARLY:
+    if not judged.is_early(longest):
         return ""
     factor = max(4, 1.05 * EARLY / longest.tokens_per_parameter)
     steps = longest.settings["steps"]
@@ -162,6 +191,31 @@ def _quoted_diff(diff: str) -> str:
     return "\n".join(["The edit:\n", f"{fence}diff", *lines[:DIFF_LINES], fence]) + more
 
 
+def _how_to_read(judged: Judgement, baseline: str) -> str:
+    subject = (
+        f"Loss is in {judged.unit}" if judged.is_loss else f"{literal(judged.metric)} is taken"
+    )
+    lines, unit = [f"{subject} at the last step, as mean ± deviation over seeds."], "seed"
+    if judged.metric in SPEEDS:
+        lines, unit = (
+            [f"{subject} from short runs in turns, as mean ± deviation over rounds."],
+            "round",
+        )
+    way = {"lower": "; below zero is better", "higher": "; above zero is better", "": ""}
+    lines.append(
+        f"A difference is the variant minus {literal(baseline)}, "
+        f"paired by {unit}{way[judged.best]}."
+    )
+    if judged.margin:
+        lines.append("The intervals and the verdicts are corrected for all tests and looks.")
+    else:
+        lines.append(
+            "Each interval stands alone; the verdicts are corrected for the number of tests."
+        )
+        lines.append("They do not allow for raising --seeds after a look. --within MARGIN does.")
+    return "\n".join(lines)
+
+
 def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | None = None) -> str:
     """Write the three files, for all cells or `only` one, and return the report's text."""
     cells, trends = ([only], []) if only else (judged.cells, judged.trends)
@@ -172,30 +226,17 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
         notes = [f"{cell.name}: {note}" for cell in cells for note in cell.notes]
     warnings = list(dict.fromkeys(line for cell in cells for line in judged.warnings(cell)))
     listed = (f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items())
-    subject = (
-        f"Loss is in {judged.unit}" if judged.is_loss else f"{literal(judged.metric)} is taken"
-    )
-    way = {"lower": "; below zero is better", "higher": "; above zero is better"}.get(
-        judged.best, ""
-    )
     paragraphs = [
         table(judged, cells, out),
         *(literal(sentence(trend)) for trend in trends),
-        f"{subject} at the last step, as mean ± deviation over seeds.\n"
-        f"A difference is the variant minus {literal(baseline)}, paired by seed{way}.\n"
-        + (
-            "The intervals and the verdicts are corrected for all tests and looks."
-            if judged.margin
-            else "Each interval stands alone; the verdicts are corrected for the number of tests.\n"
-            "They do not allow for raising --seeds after a look. --within MARGIN does."
-        ),
+        _how_to_read(judged, baseline),
         f"The runs differ in: {'; '.join(listed) or 'no setting'}.",
         *map(literal, notes),
         *(f"Warning: {literal(warning)}." for warning in warnings),
-        _if_early(runs, commands),
+        _if_early(judged, runs, commands),
         "\n".join(f"- {name}: {literal(value)}" for name, value in setup.items()),
         commands.diff and _quoted_diff(commands.diff),
-        f"To repeat it:\n\n    {commands.repeat}",
+        commands.repeat and f"To repeat it:\n\n    {commands.repeat}",
     ]
     results: dict[str, Any] = {"baseline": baseline, "metric": judged.metric}
     entries = [[entry(judged, cell, variant, out) for variant in cell.variants] for cell in cells]
@@ -219,8 +260,9 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     results["setup"] = setup | {"command": commands.repeat}
     body = "\n\n".join(filter(None, paragraphs))
     out.mkdir(parents=True, exist_ok=True)
-    write_whole(out / RESULTS, json.dumps(results, indent=2) + "\n")
-    write_whole(out / REPORT, f"{TITLE}\n{body}\n\n![The differences]({PLOT})\n")
-    with replacing(out / PLOT) as path:
+    _check_names(out, names := file_names(out, judged.metric))
+    write_whole(out / names.results, json.dumps(results, indent=2) + "\n")
+    write_whole(out / names.report, f"{TITLE}\n{body}\n\n![The differences]({names.plot})\n")
+    with replacing(out / names.plot) as path:
         plot(judged, cells, path)
     return body

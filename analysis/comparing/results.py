@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from analysis.comparing.sides import MARK
 from analysis.comparing.statistics import Paired
 from common.code import code_digest
 from common.files import BEST, CONFIG, LAST, LOG
@@ -20,6 +21,7 @@ from runtime.store.tensors import read_metadata
 
 # Beside a run's settings stand the digests of its code and of the weights that it started from.
 MODEL_CODE, TRAINING_CODE, INIT_WEIGHTS = "model.py", "the code", "the --init-from weights"
+SPEEDS = "tokens_per_s", "elapsed_s", "mfu", "mfu_by_clock"
 
 
 @dataclass
@@ -49,6 +51,11 @@ class Result:
     def epochs(self) -> float:
         return self.tokens / self.record["epoch_tokens"]
 
+    @property
+    def lr(self) -> float:
+        """The optimizer's own, which an edit may have set."""
+        return self.record["peak_lr"] or self.settings["lr"]
+
     def final(self, metric: str) -> float | None:
         return None if self.diverged else self.lines[-1].get(metric)
 
@@ -61,7 +68,7 @@ class Variant:
     name: str
     runs: dict[int, Result] = field(default_factory=dict)  # by seed, in order
     trials: dict[float, float] = field(default_factory=dict)  # the loss at each learning rate
-    step_time: float | None = None  # as a multiple of the baseline's, for --against
+    timed: dict[str, dict[int, float]] = field(default_factory=dict)  # speeds, by round of turns
 
     @property
     def first(self) -> Result:
@@ -69,10 +76,24 @@ class Variant:
 
     @property
     def tokens_per_s(self) -> float | None:
+        if self.timed:
+            return self.finals("tokens_per_s").mean
         speeds = [v for run in self.runs.values() for v in series(run.lines, "tokens_per_s")[1]]
         return statistics.median(speeds) if speeds else None
 
+    def step_times(self, baseline: "Variant") -> Paired:
+        """As multiples of the baseline's, in each round."""
+        ours, theirs = (v.finals("elapsed_s").by_seed for v in (self, baseline))
+        steps = baseline.first.settings["steps"] / self.first.settings["steps"]
+        return Paired({n: ours[n] / theirs[n] * steps for n in ours if n in theirs})
+
     def finals(self, metric: str) -> Paired:
+        """By seed. A speed is by round, since a log's own may be from a busier day."""
+        if metric == "elapsed_s":
+            speeds = self.timed.get("tokens_per_s", {})
+            return Paired({number: self.first.tokens / speed for number, speed in speeds.items()})
+        if metric in SPEEDS:
+            return Paired(self.timed.get(metric.removesuffix("_by_clock"), {}))
         return Paired(
             {s: x for s, run in self.runs.items() if (x := run.final(metric)) is not None}
         )
@@ -128,6 +149,9 @@ def read_result(folder: Path) -> Result:
         values[name] = tuple(value) if isinstance(value, list) else value
     values[TRAINING_CODE] = record["training_code"]
     values[INIT_WEIGHTS] = record.get("init_weights")
+    values["optimizer"] = record["optimizer"] or values["optimizer"]  # An edit may have its own.
+    if (folder / MARK).exists():
+        values[TRAINING_CODE] = f"{record['training_code']} and {(folder / MARK).read_text()}"
     del values["out"]
     return Result(folder, values, record, lines)
 

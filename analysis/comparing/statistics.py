@@ -39,15 +39,16 @@ class Paired:
         half = float(stdtrit(len(self) - 1, 1 - alpha / 2)) * self.deviation / math.sqrt(len(self))
         return self.mean - half, self.mean + half
 
-    @property
-    def p_value(self) -> float:
+    def p_value(self, ignored: float = 0.0) -> float:
+        """That the true mean is no further from zero than `ignored`."""
+        beyond = max(0.0, abs(self.mean) - ignored)
         if self.deviation == 0:
-            return float(self.mean == 0)
-        return 2 * float(stdtr(len(self) - 1, -abs(self.mean) / self.deviation * len(self) ** 0.5))
+            return float(beyond == 0)
+        return 2 * float(stdtr(len(self) - 1, -beyond / self.deviation * len(self) ** 0.5))
 
-    def seeds_needed(self, tests: int) -> int | None:
+    def seeds_needed(self, tests: int, ignored: float = 0.0) -> int | None:
         """Seeds for a power of 80%, if the mean and spread so far are the true ones."""
-        effect = abs(self.mean) / (self.deviation or math.inf)
+        effect = max(0.0, abs(self.mean) - ignored) / (self.deviation or math.inf)
         for seeds in range(len(self) + 1, MAX_SEEDS + 1):
             threshold = stdtrit(seeds - 1, 1 - ALPHA / tests / 2)
             if nctdtr(seeds - 1, effect * math.sqrt(seeds), threshold) <= 0.2:

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +9,50 @@ from analysis import summary
 from analysis.comparing import pool, tuning
 from analysis.comparing.against import Against
 from analysis.comparing.judge import UNDETECTED, Judgement
-from analysis.comparing.planning import Planned, Side, short_digest
+from analysis.comparing.planning import Planned
 from analysis.comparing.results import (
+    SPEEDS,
     Cell,
     Result,
     Variant,
     is_over,
     read_result,
 )
+from analysis.comparing.reuse import Finished
+from analysis.comparing.sides import MARK, Side
 from analysis.comparing.statistics import LOOKS
+from analysis.comparing.turns import ROUNDS, time_in_turns
 from analysis.comparing.variants import (
-    WORKING_TREE,
     Flags,
     as_typed,
     setting_of,
     vary_specs,
 )
+from common.files import write_whole
 from common.messages import (
     UserError,
     count,
+    listed,
     note,
     progress,
 )
-from configs.settings import NEUTRAL
+from configs.settings import Values
 
 
 class Trainer:
     """Trains the cells of one comparison in a pool of processes."""
 
-    def __init__(self, flags: Flags, processes: pool.Pool, cells: int, stack: ExitStack):
-        self.flags, self.pool, self.cells = flags, processes, cells
+    def __init__(
+        self,
+        flags: Flags,
+        processes: pool.Pool,
+        finished: Finished,
+        against: Against | None,
+        cells: int,
+        stack: ExitStack,
+    ):
+        self.flags, self.pool, self.finished = flags, processes, finished
+        self.against, self.cells = against, cells
         self.bar: Any = stack.enter_context(progress("comparing", 0, "step"))
         self.reused: set[Path] = set()
 
@@ -47,15 +60,21 @@ class Trainer:
         """Each (side, seed, learning rate), or as much of it as is left."""
         folders, tasks = [side.place(seed, lr, trial) for side, seed, lr in runs], []
         for (side, seed, lr), folder in zip(runs, folders, strict=True):
-            if conflict := side.conflict(folder, seed=seed, lr=lr):
+            changes: Values = {"seed": seed, "lr": lr}
+            if trial:  # Only its last loss counts.
+                changes["eval_every"] = side.settings.steps
+            self.finished.copy_to(folder, side, **changes)
+            if conflict := side.conflict(folder, **changes):
                 raise UserError(
                     f"{side.folder} holds another comparison: {conflict}; choose another --out"
                 )
             if is_over(folder, side.settings.steps):
                 self.reused.add(folder)
                 continue
-            values = side.values(seed=seed, lr=lr, out=str(folder))
-            tasks.append(pool.Task(folder.name, side.checkout, {"settings": values}))
+            if side.mark:
+                folder.mkdir(parents=True, exist_ok=True)
+                write_whole(folder / MARK, side.mark)
+            tasks.append(side.task(folder.name, **changes, out=str(folder)))
             self.bar.total += side.settings.steps
         self.pool.run(tasks, self.bar.update)
         self.bar.total = self.bar.n  # Some runs may have gone on from the middle, or diverged.
@@ -88,30 +107,36 @@ class Trainer:
         return losses
 
     def choose_rates(self, planned: Planned, cell: Cell) -> dict[str, float]:
-        """--lrs tunes each variant. Without any word on the rate, the baseline is tuned for all."""
-        sides, baseline = planned.sides, cell.variants[0].name
+        """--lrs tunes each variant. Without any word on the rate, those that need it are tuned."""
+        sides, (first, *others) = planned.sides, planned.sides
         rates = {name: float(side.settings.lr or 0) for name, side in sides.items()}
         is_given = as_typed(planned.given).lr or "lr" in map(setting_of, vary_specs(self.flags))
         if is_given and not self.flags.lrs:
             return rates
-        trials = self.tune(sides if self.flags.lrs else {baseline: sides[baseline]})
+        tunes_all = self.flags.lrs or (self.against and self.against.may_move_rate)
+        tuned = [n for n in others if tunes_all or tuning.needs_own_search(sides[first], sides[n])]
+        trials = self.tune({name: sides[name] for name in (first, *tuned)})
         for variant in cell.variants:
             if variant.name in trials:
                 variant.trials = trials[variant.name]
                 cell.notes.append(tuning.describe(variant.name, variant.trials))
         if self.flags.lrs:
-            return rates | {name: tuning.best(losses) for name, losses in trials.items()}
-        factor = tuning.best(trials[baseline]) / rates[baseline]
-        cell.notes.append(
-            f"So every variant takes {factor:g} times its default rate. "
-            "--lrs auto tunes each on its own."
-        )
-        return {name: factor * rate for name, rate in rates.items()}
+            return {name: tuning.best(losses) for name, losses in trials.items()}
+        shared = tuning.best(trials[first])
+        rates = {name: tuning.best_unless_tied(trials.get(name, {}), shared) for name in sides}
+        if untuned := [name for name in others if name not in tuned]:
+            cell.notes.append(f"{listed(untuned)}: the baseline's rate. --lrs auto tunes each.")
+        if tied := [name for name in tuned if rates[name] != tuning.best(trials[name])]:
+            cell.notes.append(
+                f"{listed(tied)}: the baseline's rate, within {tuning.NOISE:g} of its own best."
+            )
+        return rates
 
     def train_cell(self, planned: Planned) -> Cell:
         flags, sides = self.flags, planned.sides
         variants = [Variant(name) for name in sides]
-        cell = Cell(variants, planned.choice.values, planned.choice.labels, planned.folder)
+        choice = planned.choice
+        cell = Cell(variants, choice.values, choice.labels, planned.folder, planned.notes)
         rates, unsettled = self.choose_rates(planned, cell), variants[1:]
         looks = LOOKS if flags.within else LOOKS[:1]
         for look in looks:
@@ -125,6 +150,8 @@ class Trainer:
             results = self.train([(sides[v.name], seed, rates[v.name]) for v, seed in todo])
             for (variant, seed), result in zip(todo, results, strict=True):
                 variant.runs[seed] = result
+            if flags.metric in SPEEDS or (self.against and look == 1):
+                time_in_turns(self.pool, sides, cell, look * ROUNDS)
             gaps = Judgement([cell], flags.within, flags.metric, self.cells).gaps
             if not (
                 unsettled := [v for v in unsettled if gaps[cell.name, v.name].verdict == UNDETECTED]
@@ -134,34 +161,16 @@ class Trainer:
             cell.notes.append(
                 f"Reused {reused} of {count(len(cell.runs), 'run')}, trained earlier."
             )
+        if self.against:
+            cell.notes += _describe_step_time(*variants), *self.against.notes
         return cell
 
-    def train_against(self, planned: Planned, against: Against, out: Path) -> Cell:
-        ours = planned.sides[WORKING_TREE]
-        given = dict(planned.given)
-        if self.flags.ffn:
-            given["ffn"] = ours.settings.ffn
-        theirs = against.settings(self.pool, given, ours.settings)
-        # The baseline's runs stand beside the comparison's folder, where the next edit finds them.
-        deciding = {name: value for name, value in theirs.items() if name not in NEUTRAL}
-        inputs = (
-            ours.origin["texts"],
-            ours.origin["init_weights"],
-            self.flags.lrs,
-            as_typed(given).lr,
-        )
-        folder = out.parent / f"baseline-{short_digest(against.digest, deciding, inputs)}"
-        baseline = Side(
-            replace(ours.settings, lr=theirs["lr"]), folder, "baseline", against.checkout, theirs
-        )
-        cell = self.train_cell(replace(planned, sides={against.name: baseline, WORKING_TREE: ours}))
-        timed = [
-            (
-                side.checkout,
-                side.values(**{n: variant.first.settings[n] for n in ("lr", "compile")}),
-            )
-            for side, variant in zip((baseline, ours), cell.variants, strict=True)
-        ]
-        cell.variants[1].step_time, sentence = against.time_a_step(self.pool, timed)
-        cell.notes += sentence, *against.notes
-        return cell
+
+def _describe_step_time(baseline: Variant, variant: Variant) -> str:
+    if not (ratios := variant.step_times(baseline)) or len(ratios) < 2:
+        return "The time of a step is unknown, since a run diverged while it was timed."
+    low, high = ratios.interval()
+    return (
+        f"Timed in turns, a step takes {ratios.mean:.2f} times as long as in {baseline.name} "
+        f"(95% interval {low:.2f} to {high:.2f})."
+    )

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import tyro
 
 from analysis.comparing import tuning
-from common.messages import UserError, hide_secrets
-from configs.settings import NEUTRAL, TYPES, Settings, Values, flag, suggestion
+from common.messages import UserError
+from configs.settings import NEUTRAL, TYPES, Settings, Values, as_tuple, flag, suggestion
+from model import Llama
 from runtime.store.options import choose_settings, parse_given, read_config
 
 MAX_VARIANTS = 256  # in all cells together
@@ -33,11 +34,12 @@ class Flags:
     across: _Specs = ()
     """Repeat the comparison at each value of a setting, such as steps=300,1000,3000, and say
     whether its differences hold. Several are crossed."""
-    seeds: int = 5
+    seeds: int = 14
     """Runs of each variant, with seeds counting up from --seed."""
     lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|LR ...")] = ()
     """Give each variant the best of these learning rates, or with auto the best that a search
-    finds. With neither this nor --lr, the baseline's rate is tuned and the others follow it."""
+    finds. With neither this nor --lr, the baseline is tuned, and so is each variant whose
+    optimizer, size, batch or length differs from it."""
     against: str | None = None
     """Compare the working tree with other code: a git revision such as HEAD, or a folder."""
     within: float | None = None
@@ -49,6 +51,7 @@ class Flags:
     """Runs to train at a time. Without it, one for each core or GPU."""
     out: Path | None = None
     """The comparison's folder. Without it, one under runs/ that is named after the settings."""
+    models: tyro.conf.Suppress[tuple[type[Llama], ...]] = ()  # From Python, its `model=`.
 
 
 class Choice(NamedTuple):
@@ -74,7 +77,7 @@ def as_flags(values: dict[str, Any]) -> list[str]:
         elif isinstance(value, str) and value.startswith("-"):
             words.append(f"{flag(name)}={value}")
         else:
-            words += flag(name), *map(str, value if isinstance(value, tuple) else [value])
+            words += flag(name), *map(str, as_tuple(value))
     return words
 
 
@@ -84,7 +87,7 @@ def setting_of(spec: str) -> str:
 
 def vary_specs(flags: Flags) -> list[str]:
     specs = [spec for group in flags.vary for spec in group]
-    if flags.ffn or not (specs or flags.against):
+    if flags.ffn or not (specs or flags.against or len(flags.models) > 1):
         specs.insert(0, "ffn=" + (",".join(flags.ffn) or "swiglu,geglu,gelu"))
     return specs
 
@@ -102,7 +105,7 @@ def parse_spec(spec: str, option: str) -> list[tuple[str, Any]]:
         raise UserError(f"{option}: {name} is not a setting{suggestion(name, TYPES)}")
     if not all(t.lower() in ("true", "false") if TYPES[name] is bool else t for t in texts):
         raise UserError(f"{option} {spec} must read like kv-heads=1,2 or tie-embeddings=true,false")
-    return [(hide_secrets(text), parse_value(name, text)) for text in texts]
+    return [(text, parse_value(name, text)) for text in texts]
 
 
 def _crossed(specs: list[str], option: str) -> list[Choice]:
@@ -126,7 +129,11 @@ def variant_choices(flags: Flags) -> dict[str, Values]:
         name = " ".join(label if n == "ffn" else f"{n}={label}" for n, label in labels.items())
         if name in choices:
             raise UserError(f"{name} repeats the settings of another variant")
-        choices[WORKING_TREE if flags.against else name] = values
+        if len(flags.models) < 2:
+            choices[WORKING_TREE if flags.against else name] = values
+            continue
+        for model in flags.models:
+            choices[f"{model.__name__} {name}".strip()] = values | {"model": model}
     return choices
 
 
@@ -152,8 +159,8 @@ def as_typed(given: Values) -> Settings:
     return Settings(**read_config(given.get("config") or "compare") | flags)
 
 
-def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
-    """The checked settings of each variant, by its name."""
+def variant_settings(flags: Flags, given: Values) -> dict[str, tuple[Settings, type[Llama]]]:
+    """The checked settings and the model's class of each variant, by its name."""
     choices = variant_choices(flags)
     if flags.against and (flags.vary or flags.ffn[1:]):
         raise UserError(
@@ -161,6 +168,10 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
         )
     if flags.within is not None and not (0 < flags.within < math.inf and flags.seeds > 1):
         raise UserError("--within takes a margin above 0, and needs two --seeds or more")
+    if len({model.__name__ for model in flags.models}) < len(flags.models):
+        raise UserError("the models need a name each, and two of them share one")
+    if flags.against and flags.models not in ((), (Llama,)):
+        raise UserError("--against compares files, so it takes no model=")
     if len(choices) < 2 and not flags.against:
         raise UserError("a comparison needs two variants or more, from --ffn, --vary or --against")
     if not 0 < flags.seeds < tuning.SEED:
@@ -173,12 +184,14 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, Settings]:
         raise UserError("--lrs chooses the learning rate, so --vary cannot also change it")
     if given.get("resume") is not None:
         raise UserError("a comparison needs no --resume: the same command continues it")
-    variants: dict[str, Settings] = {}
+    variants: dict[str, tuple[Settings, type[Llama]]] = {}
     for name, values in choices.items():
+        model = values.pop("model", flags.models[0] if flags.models else Llama)
         settings, _ = choose_settings(given | values, preset="compare")
-        if settings in variants.values():
-            raise UserError(f"{name} repeats the settings of another variant")
         for lr in flags.lrs:
             replace(settings, lr=settings.lr if lr == "auto" else lr).check()
-        variants[name] = replace(settings, minutes=None)  # All seeds take the same steps.
+        settings = replace(settings, minutes=None)  # All seeds take the same steps.
+        if (settings, model) in variants.values():
+            raise UserError(f"{name} repeats the settings of another variant")
+        variants[name] = settings, model
     return variants

@@ -20,10 +20,13 @@ from contextlib import suppress
 from typing import Any
 
 
-def serve(train: Any, request: dict[str, Any], answer: Callable[..., object]) -> Any:
+def serve(train: Any, request: dict[str, Any], answer: Callable[..., object], model: Any) -> Any:
     """Resolve some flags to settings, or train a run. `train` is the module of that name."""
-    if "flags" in request:  # A flag that this checkout does not have is left out.
+    if "flags" in request:  # A flag or an FFN that this checkout lacks is left out.
         known = {"config", *(field.name for field in dataclasses.fields(train.Settings))}
+        rows = sys.modules[model.__module__].FFNS
+        if "ffn" in request["flags"] and request["flags"]["ffn"][-1] not in rows:
+            known.remove("ffn")
         flags = [
             word for name, words in request["flags"].items() if name in known for word in words
         ]
@@ -31,7 +34,7 @@ def serve(train: Any, request: dict[str, Any], answer: Callable[..., object]) ->
     values = {n: tuple(v) if type(v) is list else v for n, v in request["settings"].items()}
     resume = os.path.exists(f"{values['out']}/config.toml")
     try:
-        train.train(train.Settings(**values), resume, lambda step, figures: answer(step=step))
+        train.train(train.Settings(**values), resume, lambda step, _: answer(step=step), model)
     except Exception as error:
         if type(error).__name__ != "Diverged":
             raise
@@ -61,7 +64,7 @@ def main() -> None:
     for request in map(json.loads, iter(requests.get, "")):
         train.torch.set_num_threads(request["threads"])
         try:
-            answer(done=serve(train, request, answer))
+            answer(done=serve(train, request, answer, train.Llama))
         except Exception as error:
             if not isinstance(error, OSError) and type(error).__name__ != "UserError":
                 raise

@@ -25,6 +25,8 @@ PAIRS = (
     ("question", "answer"),
     *((asked, "chosen") for asked in ("prompt", "instruction", "question", *LISTS)),
 )
+# These are read as prompt and completion, in a row that has no other shape and no `text`.
+OTHER_PAIRS = ("prompt", "answer"), ("input", "output"), ("question", "response")
 
 
 class Conversation(str):
@@ -61,6 +63,16 @@ def with_messages(row: dict[str, Any]) -> dict[str, Any]:
     """A row in which messages that were stored as JSON text are messages again."""
     found = {name: decoded(value) for name, value in row.items() if isinstance(value, str | list)}
     return row | {name: value for name, value in found.items() if is_turns(value)}
+
+
+def renamed(row: dict[str, Any]) -> dict[str, Any]:
+    names = {name.strip().casefold(): name for name in row}
+    for asked, answered in OTHER_PAIRS:
+        if {asked, answered} <= names.keys() and "text" not in names and not shape_of(row):
+            new = {names[asked]: "prompt", names[answered]: "completion"}
+            other = {new.get(name, name): value for name, value in row.items()}
+            return other if shape_of(other) else row
+    return row
 
 
 def count_roles(document: str) -> Iterator[str]:

@@ -117,7 +117,10 @@ def choose_column(rows: list[Row], field: str | None) -> str:
     )
     problem = f"no column is called {field!r}" if field else "cannot tell which column is text"
     example = f", as in --text-field {choices[-1]}" if columns[0] == "1" else ""
-    raise UserError(f"{problem}; name one of {', '.join(shown)} with --text-field{example}")
+    advice = f"name one of {', '.join(shown)} with --text-field{example}"
+    if not field and len(texts) > 1:
+        advice += ". For questions and answers, call the two columns prompt and completion"
+    raise UserError(f"{problem}; {advice}")
 
 
 def check_not_ids(rows: list[Row], column: str) -> None:

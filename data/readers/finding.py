@@ -3,8 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from common.files import BEST, BOARD, CONFIG, LAST, LOCK, LOG, PLOT, RECORD, SAMPLES, cache_folder
 from data.readers.kinds import OURS, TABLES, kind_of
@@ -13,8 +14,8 @@ from data.text import Missing
 # The files of a run or a comparison, and the sets of them by which its folder is known.
 WRITTEN = re.compile(
     "|".join(map(re.escape, [CONFIG, RECORD, LOG, BOARD, PLOT, BEST, LAST, SAMPLES]))
-    + r"|model(-\d+)?\.py|code(-\d+)?\.diff|step-\d+|best-damaged"
-    + r"|(plan|origin|results)\.json|report\.md"
+    + r"|model(-\d+)?\.py|code(-\d+)?\.diff|step-\d+|best-(damaged|undone)|parents\.sketch"
+    + r"|(plan|origin)\.json|results(-.+)?\.json|report(-.+)?\.md|loss-.+\.png|code-in-memory\.txt"
 )
 SIGNS = (
     {RECORD, CONFIG},
@@ -23,7 +24,9 @@ SIGNS = (
     {"report.md", "results.json", PLOT},
     {"config.json", "model.safetensors"},
 )
-PROJECT_FILE = re.compile(r"(package|composer|manifest|.*config|.*lock)([.-].*)?\.json", re.I)
+PROJECT_FILE = re.compile(r"(package|composer|manifest|([jt]s)?config)([.-].*)?\.json", re.I)
+SPLIT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])")
+PathT = TypeVar("PathT", bound=PurePath)
 
 
 def is_output(names: Collection[str]) -> bool:
@@ -73,10 +76,23 @@ def walk(path: Path, leave_out: Callable[[str, str], object]) -> Iterator[Path]:
             yield from walk(child, leave_out)
 
 
-def is_project(sizes: Iterable[tuple[str, int]]) -> bool:
-    """Whether files, by name and size, are source code or notes more than they are tables."""
-    balance = 0
-    for name, size in sizes:
-        if not PROJECT_FILE.fullmatch(name) and not name.lower().startswith(("readme", "licen")):
-            balance += -size if kind_of(name)[0] in TABLES else size
-    return balance > 0
+def test_splits(paths: list[PathT]) -> set[PathT]:
+    """The files that are named as a test or a validation split, unless those are all.
+
+    Such a file has that word for its whole name, as test.jsonl, or has a twin with `train` in
+    that place, as wiki.valid.txt and test/a.txt may have. So test_model.py is none.
+    """
+
+    def shape(path: PurePath) -> str:
+        return re.sub(r"\d+", "0", str(path).lower().replace("training", "train"))
+
+    shapes, found = set(map(shape, paths)), set()
+    for path in paths:
+        name, words = shape(path), SPLIT.finditer(shape(path))
+        twins = (name[: word.start()] + "train" + name[word.end() :] for word in words)
+        is_named = SPLIT.fullmatch(path.name.partition(".")[0].lower())
+        is_data = kind_of(path.name)[0] in TABLES | {".txt"}
+        has_twin = not shapes.isdisjoint(twins) and path.suffix not in (".py", ".ipynb", ".sh")
+        if (is_named and is_data) or has_twin:
+            found.add(path)
+    return found if len(found) < len(paths) else set()

@@ -38,10 +38,13 @@ def decoded(raw: IO[bytes], encoding: str) -> Iterator[TextIO]:
         file.detach()  # Or it would close `raw`.
 
 
-def documents(blocks: Iterable[str], cuts: dict[str, str], trims: bool) -> Iterator[Chunk]:
+def documents(
+    blocks: Iterable[str], cuts: dict[str, str], trims: bool, marks: tuple[str, ...]
+) -> Iterator[Chunk]:
     """One text, cut at each key of `cuts`, whose value then begins the next document.
 
     The line ends around a cut are dropped. With `trims`, so are those around the whole text.
+    `marks` are a start and an end that are dropped from each document, if there are any.
     """
     rest, starts, kept = "", True, 2**16 + max(map(len, cuts), default=0)
 
@@ -51,6 +54,10 @@ def documents(blocks: Iterable[str], cuts: dict[str, str], trims: bool) -> Itera
             text = text.lstrip("\n")
         if trims and is_last:
             text = text.rstrip("\n")
+        if marks and starts:
+            text = text.removeprefix(marks[0])
+        if marks and is_last and text.rstrip().endswith(marks[1]):
+            text = text.rstrip().removesuffix(marks[1])
         if "\0" in text:
             before = text.partition("\0")[0][-30:]
             raise UserError(f"it holds a NUL character after {before!r}; remove them")

@@ -15,13 +15,22 @@ from typing import IO, TYPE_CHECKING, Any, TextIO
 from urllib.parse import unquote, urlsplit
 
 from common.files import PAGE, absolute, is_hub_name, is_url
-from common.messages import UserError, count, few, hide_secrets, unescape
+from common.messages import UserError, count, few, unescape
+from common.urls import hide_secrets
 from data import hub
-from data.chat.conversations import Conversation, count_roles, describe_unused, with_messages
+from data.chat.conversations import (
+    Conversation,
+    count_roles,
+    describe_unused,
+    renamed,
+    with_messages,
+)
 from data.readers import columns, finding, kinds, plain, tables
 from data.readers.download import download
 from data.readers.kinds import ARCHIVES, ARROW, TABLES, kind_of
-from data.text import CHUNK, MARKER, Chunk, Source, blaming
+from data.readers.separated import Csv
+from data.text import CHUNK, MARKER, Chunk, Source, blaming, standard_library
+from data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from configs.settings import Settings
@@ -42,9 +51,9 @@ class Reader:
 
     # The version of these rules, which a run records. To change what any source gives, raise it
     # and keep the old behaviour in runtime/store/earlier/reading.py, for stored runs.
-    rules = 4
-    reads_ids = True  # Whether a .bin or a .npy is token ids.
-    distrusts_val_data = True  # Whether --val-data that copies --data is always set aside.
+    rules = 5
+    csv = Csv
+    head_size: float = 2**23  # characters, of the rows from which the column is chosen
 
     def __init__(self, settings: "Settings"):
         self.encoding, self.text_field = settings.encoding, settings.text_field
@@ -59,17 +68,46 @@ class Reader:
         self.left_out = defaultdict[str, list[str]](list)  # by reason
         self.unused = Counter[str]()  # what rows held beside their text
         self.roles = Counter[str]()
-        self.unclear: list[str] = []  # tables that were read as plain text
+        self.marks: tuple[str, ...] = ()  # a tokenizer's start and end, which it adds by itself
+        self.training: set[Source] = set()
         self.surrogates = 0
 
     def identity(self, source: Source) -> object:
         """It is the same for two names of one file."""
         return source.resolve() if isinstance(source, Path) else source
 
-    def find(self, names: Iterable[str]) -> list[Source]:
-        return list(dict.fromkeys(chain.from_iterable(map(self._find, map(absolute, names)))))
+    def meet(self, tokenizer: Tokenizer) -> None:
+        """A document that spells out its own start and end tokens must not get them twice."""
+        names = tokenizer.piece(tokenizer.bos), tokenizer.piece(tokenizer.eos)
+        if all(map(tokenizer.is_token, names)):
+            self.marks = names
 
-    def _find(self, name: str) -> list[Source]:
+    def version(self, source: Source) -> str:
+        """Of a dataset on the Hub. Any other source has files, whose dates tell."""
+        if self.local_files(source):
+            return ""
+        return hub.dataset_version(dataset_parts(str(source))[0])
+
+    def find_all(self, settings: "Settings") -> tuple[list[Source], list[Source], list[str]]:
+        """The sources of the training text, those of --val-data, and notes on them."""
+        # With nothing to hold out, the text is only scored.
+        named, val = self.find(settings.data, settings.val_bytes > 0), self.find(settings.val_data)
+        self.check(named + val)
+        held, notes = set(map(self.identity, val)), self.take_notes()
+        train = [source for source in named if not held or self.identity(source) not in held]
+        if named and not train:
+            return named, [], [*notes, "--val-data is all of --data, so a part of that is held out"]
+        if shared := len(named) - len(train):
+            notes.append(f"not training on {count(shared, 'file')} that --val-data also names")
+        if settings.val_bytes:
+            self.training = set(train)
+        return train or standard_library(), val, notes
+
+    def find(self, names: Iterable[str], training: bool = False) -> list[Source]:
+        found = (self._find(absolute(hide_secrets(name)), training) for name in names)
+        return list(dict.fromkeys(chain.from_iterable(found)))
+
+    def _find(self, name: str, training: bool) -> list[Source]:
         if is_url(name):
             self.downloads[name] = download(name)
             return [name]
@@ -78,15 +116,25 @@ class Reader:
             if is_hub_name(name):
                 hub.announce(path)
             saved = [f for f in (Path(path, split), Path(path)) if (f / "state.json").is_file()]
-            return self._find(str(saved[0])) if saved else [name]  # by save_to_disk
+            return self._find(str(saved[0]), training) if saved else [name]  # by save_to_disk
         if Path(name).is_file():
             return [Path(name)]
         walks = (finding.walk(path, self._leave_out) for path in finding.matches(name))
         if not (files := [*filter(self._is_wanted_file, chain.from_iterable(walks))]):
             raise UserError("; ".join([f"{name} holds no text files", *self.take_notes()]))
-        project = finding.is_project((file.name, file.stat().st_size) for file in files)
-        self.loose |= {f for f in files if project or finding.PROJECT_FILE.fullmatch(f.name)}
-        return [*files]
+        self.loose |= self._loose({file: file.stat().st_size for file in files})
+        splits = self._splits(files) if training else set()
+        return [file for file in files if file not in splits]
+
+    def _loose(self, sizes: dict[Any, int]) -> set[Any]:
+        """Of a folder's or an archive's files, those that are tables only if they clearly are."""
+        return {path for path in sizes if finding.PROJECT_FILE.fullmatch(path.name)}
+
+    def _splits(self, paths: list[Any]) -> set[Any]:
+        splits = finding.test_splits(paths)
+        for path in sorted(splits):
+            self._leave_out(path.name, "a test or validation split; to score it, give --val-data")
+        return splits
 
     def _leave_out(self, name: str, reason: str) -> None:
         self.left_out[reason].append(name)
@@ -120,7 +168,7 @@ class Reader:
         return sorted(filter(Path.is_file, folder.rglob("*")))
 
     def read(self, source: Source) -> Iterator[Chunk]:
-        with blaming(hide_secrets(str(source))):
+        with blaming(source):
             if isinstance(source, str) and not is_url(source):
                 yield from self._read_rows(source, tables.dataset_rows(*dataset_parts(source)))
                 return
@@ -131,7 +179,7 @@ class Reader:
                 if reason := kinds.why_not_text(name, raw, self.encoding):
                     raise UserError(f"it is {reason}")
                 if kind_of(name)[0] in ARCHIVES:
-                    yield from self._read_archive(name, raw)
+                    yield from self._read_archive(name, raw, source in self.training)
                 else:
                     yield from self._read_file(name, raw, source in self.loose)
 
@@ -142,7 +190,7 @@ class Reader:
             return f"download{kind_of(name)[0]}"  # The server marked it for HTTP to decompress.
         return name
 
-    def _read_archive(self, name: str, raw: IO[bytes]) -> Iterator[Chunk]:
+    def _read_archive(self, name: str, raw: IO[bytes], training: bool) -> Iterator[Chunk]:
         (kind, packing), stream = kind_of(name), kinds.unpacked(name, raw)
         files: list[tuple[str, int, Any]]
         if kind == ".zip":
@@ -162,8 +210,11 @@ class Reader:
         for path, *_ in entries:
             for part in path, *path.parents[:-1]:
                 names[part.parent].add(part.name)
-        project = finding.is_project((path.name, size) for path, size, _ in entries)
+        loose = self._loose({path: size for path, size, _ in entries})
+        splits = self._splits([path for path, *_ in entries]) if training else set()
         for path, size, opener in entries:
+            if path in splits:
+                continue
             parts = path, *path.parents[:-1]
             reason = max(finding.why_unwanted(p.name, names[p.parent], names[p]) for p in parts)
             if reason or kind_of(path.name)[0] in ARCHIVES:
@@ -177,8 +228,7 @@ class Reader:
             )
             with blaming(str(path)):
                 if self._is_wanted(path.name, member):
-                    is_loose = project or bool(finding.PROJECT_FILE.fullmatch(path.name))
-                    yield from self._read_file(path.name, member, is_loose)
+                    yield from self._read_file(path.name, member, path in loose)
 
     def _read_file(self, name: str, raw: IO[bytes], is_loose: bool) -> Iterator[Chunk]:
         if (kind := kind_of(name)[0]) in ARROW:
@@ -187,8 +237,6 @@ class Reader:
         if kind in TABLES and is_loose:
             with plain.decoded(kinds.unpacked(name, raw), self.encoding) as file:
                 kind = kind if self._is_table(self._rows(file, kind)) else ""
-            if not kind and not finding.PROJECT_FILE.fullmatch(name):
-                self.unclear.append(name)
         with plain.decoded(kinds.unpacked(name, raw), self.encoding) as file:
             if kind in TABLES:
                 yield from self._read_rows(name, self._rows(file, kind))
@@ -200,11 +248,11 @@ class Reader:
                 yield from self.documents(iter(lambda: file.read(CHUNK), ""))
 
     def documents(self, blocks: Iterable[str]) -> Iterator[Chunk]:
-        return plain.documents(blocks, self.cuts, trims=bool(self.split_on))
+        return plain.documents(blocks, self.cuts, bool(self.split_on), self.marks)
 
     def _rows(self, file: TextIO, kind: str) -> tables.Rows:
         if kind in (".csv", ".tsv"):
-            return tables.csv_rows(file, "," if kind == ".csv" else "\t", self.text_field)
+            return self.csv(file, "," if kind == ".csv" else "\t", self.text_field).rows()
         return tables.json_rows(file)
 
     def _column(self, head: list[columns.Row]) -> str:
@@ -214,13 +262,15 @@ class Reader:
         columns.check_not_ids(head, column)
 
     def _with_messages(self, rows: tables.Rows) -> Iterator[columns.Row]:
+        if not self.text_field:
+            return (with_messages(renamed(row)) for row in rows)
         return map(with_messages, rows)
 
     def _texts(self, row: columns.Row, column: str) -> list[str]:
         return columns.texts_of(row, column, self.may_chat, self.unused, joins=True)
 
     def _is_table(self, rows: tables.Rows) -> bool:
-        """Among source code or notes, a file is one only if its rows clearly are documents."""
+        """A file such as package.json is one only if its rows clearly are documents."""
         with suppress(UserError, RecursionError):
             if any(head := list(islice(rows, 100))):
                 column = self._column(head)
@@ -232,7 +282,12 @@ class Reader:
             each = self._with_messages(rows)
             head = list(islice(each, 2))
             if not any(columns.same_name(key, self.text_field or "text") for key in chain(*head)):
-                head += islice(each, HEAD - 2)
+                size = 0
+                for row in islice(each, HEAD - 2):
+                    head.append(row)
+                    size += len(str(row))
+                    if size > self.head_size:
+                        break
             column = self._column(head) if any(head) else "text"
             self._check_column(head, column)
             self.shapes[f"column {column!r}" if column else "the conversations"].append(name)
@@ -297,9 +352,6 @@ class Reader:
         notes += describe_unused(self.unused)
         if self.surrogates:
             notes.append(f"replaced {count(self.surrogates, 'lone surrogate')} by U+FFFD")
-        if self.unclear:
-            notes.append(f"read {few(self.unclear)} as plain text; for rows, give --text-field")
-            self.unclear = []
         if self.text_field and PLAIN in self.shapes:
             notes.append(f"--text-field does not apply to {PLAIN} of {few(self.shapes[PLAIN])}")
         self.left_out, self.unused, self.surrogates = defaultdict(list), Counter(), 0

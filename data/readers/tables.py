@@ -1,123 +1,23 @@
-"""Rows from CSV, TSV, JSON, Parquet, Arrow and datasets.
+"""Rows from JSON, Parquet, Arrow and datasets.
 
-CSV and JSON go through the standard library, which leaves every cell as it was written.
+JSON goes through the standard library, which leaves every value as it was written.
 """
 
-import csv
 import gc
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
-from common.messages import UserError, listed
-from data.chat.conversations import Number, shape_of
-from data.readers.columns import Row, is_words, same_name
+from common.messages import UserError
+from data.chat.conversations import Number
+from data.readers.columns import Row
 from data.readers.download import Unreachable
 
 Rows = Generator[Row, None, None]
 MAX_ROW = 64 * 2**20  # characters
-
-
-def _find_separator(head: list[str], usual: str, field: str | None) -> tuple[int, str]:
-    """The lines to skip, which are none, and the separator: the one that cuts the header, and the
-    largest share of the rows, into as many cells."""
-
-    def share_alike(separator: str) -> float:
-        rows = [row for row in csv.reader(head, delimiter=separator) if any(row)]
-        width, number = (Counter(map(len, rows)).most_common(1) or [(0, 0)])[0]
-        headers = rows[:1] + [row for row in rows[:9] if all(map(_is_name, map(str.strip, row)))]
-        fits = width > 1 and 2 * number >= len(rows) and width in map(len, headers)
-        return number / len(rows) if fits else 0
-
-    if same_name(next(filter(str.strip, head), "").strip('"\n'), field or "text"):
-        return 0, "\x1f"  # It has one column, so nothing separates.
-    return 0, max([usual, *",;\t|"], key=share_alike)
-
-
-def _is_name(cell: str) -> bool:
-    """Up to four words, which are no sentence and begin with no digit."""
-    return (
-        not cell or len(cell) < 40 and bool(re.fullmatch(r"[^\W\d](\S+ ){,3}\S*(?<![.!?。])", cell))
-    )
-
-
-def _find_header(rows: list[list[str]], field: str | None) -> tuple[int, list[str]]:
-    """How many of the first rows are no data, and the columns' names, or else their numbers."""
-    rows = [[cell.strip() for cell in row] for row in rows]
-    filled = [sum(map(bool, row)) for row in rows]
-    full = max(filled)
-    if full > 2:  # An index column may have no name.
-        full -= 1
-    first = next(n for n, cells in enumerate(filled) if cells >= full)
-    names, below = rows[first], rows[first + 1 :]  # Emptier rows above them are a title.
-    numbers = [str(n + 1) for n in range(len(names))]
-    for number, row in enumerate(rows):
-        if field not in numbers and any(same_name(cell, field or "text") for cell in row):
-            if number <= first or max(filled[:number]) < filled[number]:
-                return number + 1, row
-            if all(map(_is_name, row)):
-                raise UserError(f"row {number + 1} looks like the header; remove the title above")
-    is_counted = filled[first] > 1 and "".join(names) == "".join(map(str, range(filled[first])))
-    under = [
-        (name, [c for row in below for c in row[n : n + 1] if c]) for n, name in enumerate(names)
-    ]
-    heads_numbers = any(
-        is_words(n) and cells and not any(map(is_words, cells)) for n, cells in under
-    )
-    if heads_numbers or is_counted or shape_of(dict.fromkeys(names, "")):  # pandas counts: ",0,1"
-        return first + 1, numbers if field in numbers and not is_counted else names
-    if field in numbers or not all(_is_name(name) and name not in cells for name, cells in under):
-        return 0, numbers
-    if field or (" " not in "".join(names) and not all(map(_is_name, chain(*below)))):
-        return first + 1, names
-    raise UserError(
-        "cannot tell whether its first line is a header; if so, name one of "
-        f"{listed(map(repr, names))} with --text-field, and if not, give a number, as in "
-        f"--text-field {len(names)}"
-    )
-
-
-def csv_rows(
-    file: TextIO,
-    usual_separator: str,
-    field: str | None,
-    find_separator: Callable[..., tuple[int, str]] = _find_separator,
-    find_header: Callable[..., tuple[int, list[str]]] = _find_header,
-) -> Rows:
-    def read_line() -> str:
-        if len(line := file.readline(MAX_ROW + 1)) > MAX_ROW:
-            raise UserError(f"a row has over {MAX_ROW:,} characters; save it as a text file")
-        return line
-
-    csv.field_size_limit(MAX_ROW)
-    lines = iter(read_line, "")
-    head = list(islice(lines, 50))
-    try:
-        title, separator = find_separator(head, usual_separator, field)
-        del head[:title]
-        # Many TSV files quote nothing. It shows in a cell that goes on after a quote: "Hi" I said
-        bare = usual_separator == "\t" and re.search(r'(^|\t)"[^"\t]*"[^"\t\n]', "\t".join(head))
-        quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
-        reader = csv.reader(chain(head, lines), delimiter=separator, quoting=quoting, strict=True)
-        first = list(islice(reader, 20))
-        if not first:
-            return
-        start, header = find_header(first, field)
-        for number, cells in enumerate(chain(first[start:], reader), start + 1):
-            is_short = not start and len(cells) < len(header) and any(cells)
-            if is_short or any(cells[len(header) :]):
-                raise UserError(
-                    f"row {number} has {len(cells)} cells and others have {len(header)}; remove "
-                    f"any title above the header, and quote cells that hold {separator!r}. If "
-                    'each line is a text, rename it to .txt and add --split-on "\\n"'
-                )
-            yield dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise UserError(f"it is badly quoted: {error}") from error
 
 
 def json_rows(file: TextIO, flatten: bool = False) -> Rows:

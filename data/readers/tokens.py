@@ -5,6 +5,8 @@ import json
 import math
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -13,18 +15,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from common.files import absolute, cache_folder, is_ids, is_url, parsing, write_whole
-from common.messages import UserError, count, few, hide_secrets, progress
+from common.messages import UserError, count, few, progress
 from data.batches import Ids, Text, Tokens
-from data.cache import key, stamp
+from data.cache import data_code, key
 from data.holdout import HELD_OUT
+from data.overlap import Sketch, scan
 from data.readers.download import download
 from data.readers.finding import matches
+from data.seals import is_intact, seal, stamp
+from data.spelling import InMemory, spelt, unseen_tokens
+from data.splitting import ALL_SEEN
 from data.text import CHUNK
 from data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from configs.settings import Settings
 
+CHARACTERS = "For the characters of nanoGPT, give the text itself, with --tokenizer chars"
 SHARD, HEADER = 20240520, 1024  # how a shard of llm.c begins, and the bytes of its header
 
 
@@ -138,16 +145,14 @@ class Shards(Tokens):
 
 def open_ids(settings: "Settings", tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The fields of a `Corpus`. Without --val-data, the last tenth is held out."""
-    if others := [
-        hide_secrets(name) for name in settings.data + settings.val_data if not is_ids(name)
-    ]:
+    if others := [name for name in settings.data + settings.val_data if not is_ids(name)]:
         raise UserError(
             f"--data and --val-data must be all token files or all text, unlike {few(others, 1)}"
         )
     if not settings.data or not tokenizer:
         raise UserError(
-            "token files need --data, and the --tokenizer that made them, "
-            "such as openai-community/gpt2"
+            "token files need --data, and the --tokenizer that made them. For GPT-2's ids that is "
+            f"openai-community/gpt2. {CHARACTERS}"
         )
     if settings.text_field or settings.split_on:
         raise UserError("--text-field and --split-on are for text, not for token files")
@@ -189,3 +194,58 @@ def open_ids(settings: "Settings", tokenizer: Tokenizer | None) -> dict[str, Any
         "notes": notes,
         "shapes": shapes,
     }
+
+
+def open_unseen_ids(
+    settings: "Settings", tokenizer: Tokenizer | None, parents: Sketch | None
+) -> dict[str, Any]:
+    """As `open_ids`, less the held-out ids that the model trains on or has trained on."""
+    found = open_ids(settings, tokenizer)
+    train, val, tokenizer = found["train"], found["val"], found["tokenizer"]
+    assert tokenizer
+    highest = int(train.spread_sample(16).max())
+    if highest < 256 and tokenizer.size > 5000:
+        raise UserError(
+            f"these ids go up to {highest}, so the tokenizer of {tokenizer.size:,} did not make "
+            f"them. {CHARACTERS}"
+        )
+    if val.scored < 1:
+        return found
+    shared, found["sketch"] = _search(train, val, tokenizer)
+    ids = unseen_tokens(val, tokenizer, shared)
+    if not len(ids) and settings.val_data:
+        found = open_unseen_ids(replace(settings, val_data=()), tokenizer, parents)
+        found["notes"].append(
+            "--val-data is a copy of ids in --data, so a part of --data is held out"
+        )
+        return found
+    if len(ids) < val.count:
+        fate = "which flatters the held-out loss"
+        if settings.hold_out == "by-content" and len(ids):
+            found["val"], fate = InMemory(ids, tokenizer), "so that part is not scored"
+        share = max(0.001, 1 - len(ids) / val.count)
+        found["notes"].append(f"{share:.1%} of the held-out ids are also trained on, {fate}")
+    if parents and len(ids):
+        ids = unseen_tokens(val := found["val"], tokenizer, parents)
+        if not len(ids):
+            raise UserError(ALL_SEEN)
+        if len(ids) < val.count:
+            found["val"], share = InMemory(ids, tokenizer), max(0.001, 1 - len(ids) / val.count)
+            found["notes"].append(
+                f"the model has trained on {share:.1%} of the held-out ids, which is not scored"
+            )
+    return found
+
+
+def _search(train: Tokens, val: Tokens, tokenizer: Tokenizer) -> tuple[Sketch, Sketch]:
+    """What the training ids have of the held-out ones, and their sketch. Both are cached."""
+    name = key(asdict(train.text), asdict(val.text), tokenizer.digest, data_code())
+    paths = [cache_folder() / f"{name}.{kind}" for kind in ("shared", "sketch")]
+    if all(map(is_intact, paths)):
+        return Sketch.read(paths[0])._replace(is_whole=True), Sketch.read(paths[1])
+    sketches = scan(spelt(train, tokenizer), b"".join(spelt(val, tokenizer)))
+    with suppress(PermissionError):  # A read-only cache costs only time.
+        for path, sketch in zip(paths, sketches, strict=True):
+            write_whole(path, sketch.to_bytes())
+            seal(path)
+    return sketches

@@ -45,6 +45,8 @@ class Planner:
 
     def plan(self) -> Settings:
         # The sampled softmax has been measured on CPUs only.
+        if "eval_every" not in self.fixed:  # It chooses the evaluations itself.
+            self.set(min_evals=None)
         self.set(negatives=rules.NEGATIVES if self.settings.device == "cpu" else 0)
         if self.size:
             self.set_size(self.size)

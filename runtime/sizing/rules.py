@@ -119,7 +119,7 @@ def recipe(steps: int, epochs: float) -> dict[str, float]:
 
 
 def intervals(steps: int, tokens: int, evaluation: float) -> dict[str, int]:
-    """Up to 20 evaluations, which take about 3% of the time. The last interval is half as long, so
+    """From 5 to 20 evaluations, as fit about 3% of the time. The last interval is half as long, so
     that a run which --minutes lengthens a little gets no more of them."""
-    every = math.ceil(steps / (int(min(max(0.03 * tokens / evaluation, 2), 20)) - 0.5))
+    every = math.ceil(steps / (int(min(max(0.03 * tokens / evaluation, 5), 20)) - 0.5))
     return {"eval_every": every, "save_every": every}

@@ -15,6 +15,7 @@ from torch import Tensor
 from common.files import (
     BEST,
     LAST,
+    SKETCH,
     is_hub_name,
     parsing,
     read_json,
@@ -25,7 +26,9 @@ from common.messages import UserError, few, note
 from configs.settings import ADDED, Settings, convert_types, flag
 from data.borrowing import borrow_named
 from data.hub import download
+from data.overlap import Sketch
 from data.published import read_tokenizer
+from data.starting import with_start, without_start
 from data.tokenizer import CONFIG, FILES, OwnTokenizer, Tokenizer
 from model import FFNS, Llama, ModelConfig
 from runtime import checks
@@ -130,9 +133,7 @@ class Checkpoint:
         missing, unused = dict(model.named_weights()), {}
         for path in self.weight_files():
             tensors, metadata = read_tensors(path)
-            for name, saved in metadata.get("companions", {}).items():
-                if _companions(self.config, self.folder).get(name, saved) != saved:
-                    raise UserError(f"{self.folder / name} is damaged or edited: it was {saved}")
+            self.check_companions(metadata)
             for name, tensor in tensors.items():
                 if name in missing and missing[name].shape == tensor.shape:
                     missing.pop(name).copy_(tensor)
@@ -142,6 +143,13 @@ class Checkpoint:
             del unused["lm_head.weight"]  # It is a copy of the tied embedding.
         found = {"the model has no place for": sorted(unused), "it lacks": sorted(missing)}
         return [f"{what} {few(names, 3)}" for what, names in found.items() if names], metadata
+
+    def check_companions(self, metadata: dict[str, Any]) -> None:
+        """The files beside the weights must be those that the weights were saved with."""
+        found = _companions(self.config, self.folder)
+        for name, saved in metadata.get("companions", {}).items():
+            if found.get(name, saved) != saved:
+                raise UserError(f"{self.folder / name} is damaged or edited: it was {saved}")
 
     def weight_files(self) -> list[Path]:
         index = self.folder / f"{WEIGHTS}.index.json"
@@ -196,6 +204,8 @@ def _read_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
     if "tokenizer.model" in files and b"trained_by_nanoglu" in files.get(CONFIG, b""):
         with parsing(folder / "tokenizer.model"):
             return OwnTokenizer(files["tokenizer.model"] or b"empty", files)
+    if "tokenizer.json" in files:
+        files["tokenizer.json"] = without_start(files["tokenizer.json"])
     return read_tokenizer(folder, files, bos, eos)
 
 
@@ -298,20 +308,6 @@ def _some_logits(model: Llama) -> Tensor:
     return logits[:: math.ceil(len(logits) / 32), :: math.ceil(logits.shape[1] / 32)]
 
 
-def _with_bos(tokenizer: Tokenizer) -> bytes:
-    """A tokenizer.json that begins each text with BOS, as training did."""
-    stored, name = tokenizer.stored("tokenizer.json"), tokenizer.piece(tokenizer.bos)
-    bos, a, b = (
-        {kind: {"id": n, "type_id": 0}}
-        for kind, n in (("SpecialToken", name), ("Sequence", "A"), ("Sequence", "B"))
-    )
-    adding: dict[str, Any] = {"type": "TemplateProcessing", "single": [bos, a], "pair": [bos, a, b]}
-    adding["special_tokens"] = {name: {"id": name, "ids": [tokenizer.bos], "tokens": [name]}}
-    steps = [*filter(None, [stored.get("post_processor")]), adding]
-    stored["post_processor"] = {"type": "Sequence", "processors": steps}
-    return json.dumps(stored, ensure_ascii=False).encode()
-
-
 def _companions(config: ModelConfig, folder: Path) -> dict[str, str]:
     """What the weights rely on in the files beside them. They store it, to detect damage there."""
     crcs = {n: zlib.crc32((folder / n).read_bytes()) for n in FILES[:2] if (folder / n).exists()}
@@ -326,6 +322,7 @@ def save(
     tokenizer: Tokenizer,
     metadata: dict[str, Any],
     state: tuple[dict[str, Tensor], dict[str, Any]] | None = None,
+    sketch: Sketch | None = None,
 ) -> None:
     """Whenever the process dies, the folder holds a whole checkpoint.
 
@@ -339,8 +336,10 @@ def save(
         names = tokenizer.stored(CONFIG)  # transformers needs a pad token for a batch.
         names["pad_token"] = names.get("pad_token") or names.get("eos_token")
         files[CONFIG] = json.dumps(names, indent=2).encode()
-        if tokenizer.uses_bos and not tokenizer.template and not tokenizer.encode(""):
-            files["tokenizer.json"] = _with_bos(tokenizer)
+        if tokenizer.before_prompts is not None and not tokenizer.encode(""):
+            files["tokenizer.json"] = with_start(tokenizer, tokenizer.before_prompts)
+        if sketch:
+            files[SKETCH] = sketch.to_bytes()
         if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
             files["model.py"] = source_of(type(model)).encode()
         files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()

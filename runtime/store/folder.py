@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from common.files import (
     BEST,
@@ -22,6 +22,7 @@ from common.files import (
     PLOT,
     RECORD,
     SAMPLES,
+    lock_for,
     parsing,
     read_json,
     write_whole,
@@ -92,7 +93,7 @@ def locked(folder: Path) -> Iterator[None]:
     if owner and not re.match(rb"\d+\r?\n", owner):
         refuse_to_replace(folder, LOCK)
     try:
-        (lock := FileLock(path)).acquire(timeout=0)
+        (lock := lock_for(path)).acquire(timeout=0)
     except Timeout:
         stale = f"; if it was killed on another machine, delete {path}" if owner else ""
         raise UserError(f"another process is training in {folder}{stale}") from None

@@ -9,10 +9,14 @@ from torch import Tensor, nn
 def pack_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> tuple[dict, dict]:
     """The state's tensors by name, and the rest of it."""
     tensors, whole, names = {}, optimizer.state_dict(), _names(optimizer, model)
+    places: set[int] = set()
 
     def pack(value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
-            tensors[name] = value.to("cpu", copy=True)
+            # A copy would add to the peak memory, but a file cannot hold one tensor twice.
+            is_shared = value.untyped_storage().data_ptr() in places
+            places.add(value.untyped_storage().data_ptr())
+            tensors[name] = value.to("cpu", copy=is_shared)
             return {"tensor": name}
         if isinstance(value, dict):
             return {key: pack(inner, f"{name}/{key}") for key, inner in value.items()}

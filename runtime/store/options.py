@@ -15,8 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from common.files import CONFIG, absolute
-from common.messages import UserError, listed, short
+from common.files import CONFIG, LAST, absolute
+from common.messages import UserError, listed, short, typed
 from configs.flags import asks_for_help, parse
 from configs.help import help_text
 from configs.settings import (
@@ -75,7 +75,7 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
             raise UserError(
                 "--resume takes its settings and folder from the run: no --config or --out"
             )
-        return resumed_settings(Path(resume).expanduser(), flags), True
+        return resumed_settings(_run_of(Path(resume).expanduser()), flags), True
     name = config or preset
     base: Values = {}
     file: Values = {}
@@ -97,9 +97,12 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
     fitting: dict[str, Any] = {
         "max_epochs": None if "steps" in file else 4.0,
         "fit_context": "context" not in file,
+        "min_evals": None if "eval_every" in file else 5,
     }
     if "steps" in flags or (file | flags).get("minutes"):
         flags = {"max_epochs": None} | flags
+    if "eval_every" in flags:
+        flags = {"min_evals": None} | flags
     if "context" in flags:
         flags = {"fit_context": False} | flags
     settings = Settings(**fitting | base | file | flags)
@@ -143,6 +146,20 @@ def resolve(settings: Settings, fixed: set[str], tokenizer: Tokenizer | None = N
     return settings
 
 
+def _run_of(path: Path) -> Path:
+    """A run's last/ stands for the run. Its other checkpoints have no optimizer to go on with."""
+    if (path / CONFIG).exists() or not (path.absolute().parent / CONFIG).exists():
+        return path
+    if path.name == LAST:
+        return path.parent
+    if not path.is_dir():
+        return path
+    raise UserError(
+        f"only {short(path.parent / LAST)} can be resumed; to start a new run from these weights, "
+        f"give --init-from {typed(short(path))}"
+    )
+
+
 def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
     if flags.get("size") or flags.get("minutes"):
         raise UserError("--resume keeps what --size and --minutes chose; --steps extends a run")
@@ -153,5 +170,8 @@ def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
     settings = resolve(replace(saved, **flags | {"device": device}), set())
     if names := [name for name in saved.differences(settings) if name not in CHANGEABLE]:
         changes = (f"{flag(n)} was {getattr(saved, n)}, not {getattr(settings, n)}" for n in names)
-        raise UserError(f"cannot resume {run} with other settings: {listed(changes)}")
+        raise UserError(
+            f"cannot resume {run} with other settings: {listed(changes)}. A new run can start "
+            f"from its weights, with --init-from {typed(short(run / LAST))}"
+        )
     return settings

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.files import BEST, CONFIG, LAST, keep, parsing, write_whole
+from common.files import BEST, CONFIG, LAST, PARENTS, keep, parsing, write_whole
 from common.messages import UserError, short
 from configs.settings import ADDED, Settings
 from data.corpus import Corpus
 from model import Llama
-from runtime import machine, memory
+from runtime import checks, machine, memory
 from runtime.job import Job
-from runtime.optimizer import Timetable
+from runtime.optimizer import Timetable, name_of, who_trains
 from runtime.shortcuts import as_scored
 from runtime.store import checkpoint, provenance
 from runtime.store.checkpoint import WEIGHTS
-from runtime.store.earlier.files import upgrade_optimizer_state
-from runtime.store.folder import write_record
+from runtime.store.earlier.files import restore_groups, upgrade_optimizer_state
+from runtime.store.folder import read_run_settings, write_record
 from runtime.store.metrics import Line, Log, cut_log
 from runtime.store.optimizer_state import pack_state, unpack_state
 from runtime.store.start import Start
@@ -60,10 +60,12 @@ class Run:
                 "files, and the run's folder on shared storage"
             )
         self.record |= provenance.describe(model, start, job)
+        self.record["peak_lr"] = float(optimizer.param_groups[0]["lr"])
         with job.together():
             elapsed = self._restore() if self.step else 0.0
             if self.writes:
-                self._write_first_files()
+                self.record |= self._measure(start)
+                self._write_first_files(start)
         flops = as_scored(settings, self.config.vocab_size).flops_per_token
         peak = machine.peak_flops(settings.device)
         mfu_a_token = flops / (peak * job.size) if peak else 0.0
@@ -94,11 +96,24 @@ class Run:
             "added_settings": {name: getattr(self.config, name) for name in ADDED},
         }
 
+    def _measure(self, start: Start) -> dict[str, Any]:
+        """What a comparison needs to know of a run, from its parts and not from its settings."""
+        named = self.model.named_parameters()
+        is_extended = self.step > 0 and read_run_settings(self.folder).steps != self.settings.steps
+        return {
+            "optimizer": name_of(self.optimizer),
+            "trained_by": {name: who_trains(self.optimizer, weight) for name, weight in named},
+            "forward_flops": checks.forward_flops(self.model, self.settings.context),
+            "parent_scores": start.record.get("parent_scores"),
+            "extended": is_extended or start.record.get("extended", False),
+        }
+
     def _restore(self) -> float:
         """Load the state of the optimizer and of fp16's scaling, and return the seconds so far."""
         with parsing(path := self.folder / LAST / f"resume/{self.step}.safetensors"):
             tensors, rest = read_tensors(path)
             rest = upgrade_optimizer_state(tensors, rest)
+            restore_groups(self.optimizer, self.model, rest)
             if not unpack_state(self.optimizer, self.model, tensors, rest):
                 raise UserError(f"{path} is of another optimizer; use --init-from")
         stored, scaler = read_metadata(self.folder / LAST / WEIGHTS), self.job.accelerator.scaler
@@ -106,8 +121,10 @@ class Run:
             scaler.load_state_dict(stored["scaler"])
         return stored.get("elapsed", 0.0)
 
-    def _write_first_files(self) -> None:
+    def _write_first_files(self, start: Start) -> None:
         self.note_down()
+        if start.trained_on and not start.record:  # Splitting the text again will need it.
+            write_whole(self.folder / PARENTS, start.trained_on.to_bytes())
         write_whole(self.folder / CONFIG, self.settings.to_toml())
         cut_log(self.folder, self.step)
         keep(self.folder / "model.py", checkpoint.source_of(type(self.model)))
@@ -145,7 +162,12 @@ class Run:
                 state = pack_state(self.optimizer, self.model) if to_resume else None
                 metadata = {"step": self.step} | metadata
                 checkpoint.save(
-                    self.folder / name, self.model, self.corpus.tokenizer, metadata, state
+                    self.folder / name,
+                    self.model,
+                    self.corpus.tokenizer,
+                    metadata,
+                    state,
+                    self.corpus.sketch,
                 )
 
     def save_if_best(self, scores: dict[str, float]) -> None:

@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common.files import BEST, CONFIG, LAST
-from common.messages import UserError, command_line, few, hide_secrets, note, short
+from common.files import BEST, CONFIG, LAST, SKETCH
+from common.messages import UserError, command_line, note, short
 from configs.settings import TEXT, Settings
-from data.corpus import Corpus, find_cached, prepare
-from data.tokenizer import Tokenizer
+from data.corpus import Corpus, prepare
+from data.overlap import Sketch, scan
+from data.spelling import spelt
 from runtime import memory
 from runtime.compiling import choose_compile
 from runtime.generation import choose_start
 from runtime.job import Job
 from runtime.shortcuts import as_scored
 from runtime.store.checkpoint import WEIGHTS, Checkpoint, named_tokenizer
-from runtime.store.earlier.files import may_have_saved, misread_conversations
-from runtime.store.earlier.reading import reader_of
+from runtime.store.earlier.files import may_have_saved
 from runtime.store.folder import claim, read_record, read_run_settings, saved_step
+from runtime.store.lineage import merged, prepare_again, stored_sketch, trained_on
 from runtime.store.metrics import Line, read_log
 from runtime.store.tensors import read_tensors
 
@@ -32,6 +33,7 @@ class Start:
     folder: Path
     step: int  # the one that last/ holds
     checkpoint: Checkpoint | None  # that one, or the one of --init-from
+    trained_on: Sketch | None  # the text that this checkpoint has seen
     record: dict[str, Any]  # run.json
     best: Line  # the step and the scores of best/
     on_exit: ExitStack  # It unlocks the folder, and closes whatever else is added to it.
@@ -43,7 +45,7 @@ def open_folder(settings: Settings, resume: bool, job: Job) -> Iterator[Start]:
     with ExitStack() as on_exit:
         folder = job.ask_first(lambda: claim(settings, resume, on_exit))
         record: dict[str, Any] = {}
-        step, checkpoint, best = 0, None, Line()
+        step, checkpoint, seen, best = 0, None, None, Line()
         with job.together():
             if resume:
                 record = read_record(folder)
@@ -53,9 +55,11 @@ def open_folder(settings: Settings, resume: bool, job: Job) -> Iterator[Start]:
                 checkpoint.check_shape(settings)
             # A model that cannot fit is refused before any text is read.
             memory.micro_batch_size(settings, settings.model_config(), job.size)
+            if checkpoint:
+                seen = stored_sketch(checkpoint.folder / SKETCH) if step else trained_on(checkpoint)
         if resume:
-            best = job.ask_first(lambda: _read_best(folder / BEST))
-        yield Start(folder, step, checkpoint, record, best, on_exit)
+            best = job.ask_first(lambda: _read_best(folder / BEST, step))
+        yield Start(folder, step, checkpoint, seen, record, best, on_exit)
 
 
 def _step_to_resume(folder: Path, record: dict[str, Any], settings: Settings) -> int:
@@ -70,51 +74,40 @@ def _step_to_resume(folder: Path, record: dict[str, Any], settings: Settings) ->
     return step
 
 
-def _read_best(best: Path) -> Line:
-    """A damaged best/ is set aside, so that it blocks nothing."""
+def _read_best(best: Path, step: int) -> Line:
+    """A best/ that is damaged, or of a step that a kill has undone, is set aside."""
     if not best.exists():
         return {}
     try:
-        Checkpoint.open(best)
         metadata = read_tensors(best / WEIGHTS)[1]
-        return {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
+        Checkpoint.open(best).check_companions(metadata)
+        scores = {name: metadata[name] for name in ("step", "val_loss", "val_bpb")}
+        if scores["step"] <= step:
+            return scores
+        problem, name = f"{best} is of step {scores['step']:,}, beyond the last save", "undone"
     except (UserError, OSError, KeyError) as error:
-        shutil.rmtree(aside := best.with_name(f"{BEST}-damaged"), ignore_errors=True)
-        note(f"{error}; it is now {best.rename(aside).name}/, and {BEST}/ starts afresh")
-        return {}
+        problem, name = str(error), "damaged"
+    shutil.rmtree(aside := best.with_name(f"{BEST}-{name}"), ignore_errors=True)
+    note(f"{problem}; it is now {best.rename(aside).name}/, and {BEST}/ starts afresh")
+    return {}
 
 
 def prepare_text(settings: Settings, start: Start, job: Job) -> Corpus:
     """The training text and the held-out text as token ids, with their tokenizer."""
     with job.together():
         tokenizer = start.checkpoint.tokenizer if start.checkpoint else named_tokenizer(settings)
-        if not start.record:
-            return prepare(settings, tokenizer)
-        # Text that is named anew is read, to see that it is the same.
-        reread = bool(TEXT & {*settings.differences(read_run_settings(start.folder))})
-        return prepare_again(settings, tokenizer, start.record, reread)
-
-
-def prepare_again(
-    settings: Settings, tokenizer: Tokenizer | None, record: dict[str, Any], reread: bool = False
-) -> Corpus:
-    """The corpus of the run whose run.json is `record`. While it is cached, no text is read."""
-    if tokenizer and not reread and (corpus := find_cached(tokenizer, record)):
+        if start.record:
+            # Text that is named anew is read, to see that it is the same.
+            reread = bool(TEXT & {*settings.differences(read_run_settings(start.folder))})
+            corpus = prepare_again(start.folder, settings, tokenizer, reread)
+        else:
+            corpus = prepare(settings, tokenizer, start.trained_on)
+        if not start.step:  # From here on, its checkpoints carry the sketch.
+            own = corpus.sketch or scan(spelt(corpus.train, corpus.tokenizer))[1]
+            corpus.sketch = merged(own, start.trained_on)
+        else:
+            corpus.sketch = start.trained_on
         return corpus
-    corpus = prepare(settings, tokenizer, reader_of(record["reader"], settings))
-    if misread_conversations(record, corpus.chats) and (not tokenizer or tokenizer.template):
-        note("this run began under an earlier reading of conversations, so its scores may shift")
-        return corpus
-    for name, before in record["texts"].items():
-        if before != (now := corpus.texts[name]):
-            names = settings.val_data if name == "held-out" and settings.val_data else settings.data
-            origin = few([*map(hide_secrets, names)]) or "the standard library"
-            form = "of size {size:,} in {documents:,} documents (hash {digest:.8})"
-            raise UserError(
-                f"the {name} text from {origin} has changed: it was {form.format(**before)} and is "
-                f"{form.format(**now)}; to train on other text, start a new run with --init-from"
-            )
-    return corpus
 
 
 def settle(settings: Settings, corpus: Corpus, start: Start, job: Job) -> Settings:

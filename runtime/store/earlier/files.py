@@ -4,12 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.files import RECORD, read_json
 from common.messages import UserError
 from data.text import MANY_DOCUMENTS
 from data.tokenizer import Tokenizer
+from runtime.optimizer import Muon
 
 UNRECORDED = "unrecorded"  # the code of steps that a release trained without a digest of it
 
@@ -30,6 +31,9 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
         "epoch_tokens": record.get("train_tokens"),
         "training_code": UNRECORDED,
         "added_settings": {},
+        "optimizer": record.get("settings", {}).get("optimizer"),
+        "peak_lr": record.get("settings", {}).get("lr"),
+        "trained_by": {},
     }
     settings = {name: value for name, value in record.get("settings", {}).items() if name != "fast"}
     return lacking | record | {"settings": settings}
@@ -44,6 +48,23 @@ def upgrade_optimizer_state(tensors: dict[str, Tensor], rest: dict[str, Any]) ->
         name, key, *is_number = full_name.split("/")
         state.setdefault(name, {})[key] = tensor.tolist() if is_number else {"tensor": full_name}
     return {"optimizer": "Muon", "state_dict": {"state": state}}
+
+
+def restore_groups(optimizer: Any, model: Any, rest: dict[str, Any]) -> None:
+    """Up to d6c28ad, only a linear layer's weight counted as a block's matrix. A run of that time
+    goes on with its bare and stacked matrices in the embedding's group, under AdamW."""
+    stored = rest["state_dict"].get("param_groups")
+    if not isinstance(optimizer, Muon) or rest["optimizer"] != "Muon":
+        return
+    matrices, others, *_ = optimizer.param_groups
+    if stored and len(stored[0]["params"]) == len(matrices["params"]):
+        return
+    modules = model.layers.modules()
+    linear = {m.weight for m in modules if isinstance(m, nn.Linear) or hasattr(m, "parts")}
+    moved = set(matrices["params"]) - linear
+    matrices["params"] = [p for p in matrices["params"] if p in linear]
+    others["params"] = [p for p in model.parameters() if p in moved | set(others["params"])]
+    optimizer.parts = {p: sizes for p, sizes in optimizer.parts.items() if p in linear}
 
 
 def restore_prompt_start(tokenizer: Tokenizer, stored: dict[str, Any], checkpoint: Path) -> None:
