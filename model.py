@@ -147,7 +147,7 @@ class RMSNorm(nn.Module):
 
 
 def rope_table(config: ModelConfig) -> Tensor:
-    """Rotary position embedding (RoPE): the cosines and the sines, (2, context, 1, H/2).
+    """Rotary position embedding (RoPE): the cosines and the sines, (2, context, 1, H).
 
     Nothing is added to a token to mark its place. Its query and key are rotated instead, by
     angles that grow with the position, so that their dot product sees only how far apart they are.
@@ -158,13 +158,17 @@ def rope_table(config: ModelConfig) -> Tensor:
     frequencies = config.rope_theta ** (-2 * pairs / config.head_dim)
     positions = torch.arange(config.context).view(-1, 1, 1)
     angles = positions * frequencies  # (context, 1, H/2); the 1 spreads over the heads
+    angles = torch.cat([angles, angles], -1)  # Both numbers of a pair get its angle.
     return torch.stack([angles.cos(), angles.sin()]).float()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (a, b) = (x[i], x[i + H/2]) by its angle, as a point in a plane."""
+    """Turn each pair (a, b) = (x[i], x[i + H/2]) by its angle, as a point in a plane.
+
+    It becomes (a cos - b sin, b cos + a sin), which is (a, b) * cos + (-b, a) * sin.
+    """
     a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
 
 
 class KVCache:
@@ -325,7 +329,7 @@ class Llama(nn.Module):
         end = start + tokens.shape[1]
         if end > self.config.context:
             raise ValueError(f"{end} tokens do not fit the context of {self.config.context}")
-        cos, sin = self.rope[:, start:end]  # (T, 1, H/2) each
+        cos, sin = self.rope[:, start:end]  # (T, 1, H) each
         x = F.embedding(tokens, self.embed_tokens.weight)  # each token's row: (B, T, D)
         for i, layer in enumerate(self.layers):
             # A layer gets its cache up to the new positions, which it is to fill.

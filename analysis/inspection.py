@@ -104,7 +104,7 @@ def inspect(model: Llama, tokenizer: Tokenizer, text: str) -> Inspection:
     if not logits.isfinite().all():
         raise UserError("this model's logits are not finite, so there is nothing to explain")
     decode = tokenizer.decoder()
-    if ids[0] != tokenizer.bos and (ids[0] != tokenizer.line_end or text.startswith("\n")):
+    if ids[0] not in (tokenizer.bos, tokenizer.before_prompts):
         found.tokens.append(Token(decode(ids[0]), None, []))
     for before, token, row in zip(ids, ids[1:], logits.log_softmax(-1), strict=False):
         values, best = row[: tokenizer.size].topk(min(GUESSES, tokenizer.size))

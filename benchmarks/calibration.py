@@ -41,8 +41,8 @@ KERNEL = "    return _scaled_dot_product_attention(q, k, v, mask)\n"
 SOFTMAX = """    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     return (q @ k.mT / q.shape[3] ** 0.5).masked_fill(~mask, -math.inf).softmax(-1) @ v
 """
-ROTATE = "torch.cat([a * cos - b * sin, b * cos + a * sin], -1)"
-COMPLEX = "torch.complex(a.float(), b.float()) * torch.complex(cos.float(), sin.float())"
+ROTATE = "x * cos + torch.cat([-b, a], -1) * sin"
+COMPLEX = "torch.complex(a.float(), b.float()) * (cos + 1j * sin.float()).chunk(2, -1)[0]"
 LOSS = "F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())"
 EDITS = {
     "SiLU written out": [Edit("Variant(F.silu, True,", "Variant(lambda z: z * z.sigmoid(), True,")],

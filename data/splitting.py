@@ -89,7 +89,7 @@ def _describe_repeats(held: bytes, sketch: Sketch) -> list[str]:
     """All copies of a document fall on one side, which matters where there are only a few."""
     documents = held.split(text.BOUNDARY)[1:]
     out = len(set(documents))
-    if 2 * out > len(documents) or len(sketch.documents) >= MOST:
+    if not out or 2 * out > len(documents) or len(sketch.documents) >= MOST:
         return []
     return [
         f"the text repeats {count(out + len(sketch.documents), 'distinct document')}, and holding "

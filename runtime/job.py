@@ -117,7 +117,11 @@ class Job:
             share = float(is_scored[first : first + rows].sum() / scored_by_each)
             # Dropout follows from the seed too, which leaves no random state to save.
             row = ((step - 1) * self.size + self.rank) * each + first
-            torch.manual_seed(random.Random(f"dropout {seed} {row}").getrandbits(32))
+            number = random.Random(f"dropout {seed} {row}").getrandbits(32)
+            if self.device.type == "cpu":  # Seeding every kind of device takes a millisecond.
+                torch.default_generator.manual_seed(number)
+            else:
+                torch.manual_seed(number)
             if first + rows < each:
                 with self.accelerator.no_sync(self.wrapped):
                     yield inputs, targets, share

@@ -84,7 +84,7 @@ def test_a_checkpoint_carries_its_tokenizer_and_opens_in_transformers(text, ids,
     moved = train(text, "run", "--steps 2 --tokenizer", name).joinpath("best").rename("moved")
     shutil.rmtree(name) if name == "folder" else Path(name).unlink()
     assert nanoglu.load(moved).generate("A heron", 3).startswith("A heron")
-    assert transformers.AutoTokenizer.from_pretrained(moved)(OTHER).input_ids == expected
+    assert transformers.AutoTokenizer.from_pretrained(moved)(OTHER).input_ids[1:] == expected
     assert transformers.AutoModelForCausalLM.from_pretrained(moved).config.model_type == "llama"
 
 
@@ -104,7 +104,8 @@ def test_every_form_of_the_same_ids_gives_the_same_run(ids, capsys):
     shard("s-0.bin", ids[:1001])
     shard("s-1.bin", ids[1001:3000])
     shard("s-val.bin", ids[3000:])
-    flags = "--tokenizer bytes.json --warmup 0 --decay 0 --eval-every 2 --steps"
+    flags = "--tokenizer bytes.json --hold-out by-position --warmup 0 --decay 0 --eval-every 2"
+    flags += " --steps"
     flat = train("train.bin", "flat", "--val-data val.bin", flags, 4)
     assert_same_run(flat, train("train.npy", "npy", "--val-data val.npy", flags, 4))
     resume(train("s-*.bin", "shards", "--val-data s-val.bin", flags, 2), "--steps 4")
@@ -118,7 +119,7 @@ def test_every_form_of_the_same_ids_gives_the_same_run(ids, capsys):
 
 def test_without_val_data_the_last_tenth_is_held_out_and_its_bytes_are_counted(ids):
     np.save("a.npy", ids := ids[:3000])
-    corpus = prepare(Settings(data=("a.npy",)), borrow(Path("bytes.json")))
+    corpus = prepare(Settings(data=("a.npy",), hold_out="by-position"), borrow(Path("bytes.json")))
     assert corpus.train.read(2690, 20).tolist() == [*ids[2690:2700], *ids[:10]]
     assert corpus.val.read(0, corpus.val.count).tolist() == ids[2700:].tolist()
     text = tokenizers.Tokenizer.from_file("bytes.json").decode(ids[2701:])

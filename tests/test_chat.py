@@ -162,7 +162,7 @@ def test_the_held_out_loss_is_that_of_the_answer_alone(chatty, capsys):
     eval_command.main(words(chatty, "--data one.jsonl --json"))
     tokenizer = AutoTokenizer.from_pretrained(chatty / "best")
     asked = tokenizer.apply_chat_template(turns("What is tea like?"), add_generation_prompt=True)
-    answer = tokenizer("It is hot.</s>").input_ids
+    answer = tokenizer("It is hot.</s>", add_special_tokens=False).input_ids
     model = AutoModelForCausalLM.from_pretrained(chatty / "best")
     logits = model(torch.tensor([asked.input_ids + answer])).logits[0, -len(answer) - 1 : -1]
     result = json.loads(capsys.readouterr().out)

@@ -29,6 +29,7 @@ import train as train_command
 from configs.settings import Settings
 from data.corpus import prepare
 from model import FFNS
+from runtime.generation import encode_prompt
 from runtime.store import checkpoint
 from runtime.store.checkpoint import Checkpoint
 
@@ -87,7 +88,7 @@ def test_transformers_opens_a_checkpoint_and_gives_the_same_ids_and_logits(train
     theirs, info = AutoModelForCausalLM.from_pretrained("saved", output_loading_info=True)
     assert not any(info.values())
     ids = AutoTokenizer.from_pretrained("saved")(prose(900)).input_ids
-    assert ids == tokenizer.encode(prose(900))
+    assert ids == encode_prompt(tokenizer, prose(900))
     tokens = torch.tensor([ids[:80]])
     torch.testing.assert_close(model(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
     assert torch.equal(Checkpoint.open("saved").load()(tokens), model(tokens))
@@ -106,7 +107,9 @@ def test_eval_agrees_with_a_plain_loop_over_transformers(trained, scored, capsys
     Path("other.txt").write_text(content, encoding="utf-8")
     tokenizer = AutoTokenizer.from_pretrained(trained / "best")
     model = AutoModelForCausalLM.from_pretrained(trained / "best")
-    ids = torch.tensor([tokenizer.bos_token_id, *tokenizer(content).input_ids])
+    ids = torch.tensor(
+        [tokenizer.bos_token_id, *tokenizer(content, add_special_tokens=False).input_ids]
+    )
     nats = 0.0
     for first in range(0, len(ids) - 1, 32):
         window = ids[first : first + 33]

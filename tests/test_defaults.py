@@ -148,7 +148,7 @@ def test_a_tokenizer_that_does_not_know_the_text_is_refused_with_the_share():
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_prompt_has_the_same_ids_in_transformers(text, flags, tuned):
     word_tokenizer("{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}")
-    run = train(text, "run", "--steps 3", flags)
+    run = train(text, "run", "--steps 6", flags)
     if tuned:
         run = nanoglu.fit(init_from=run, data=text, split_on="\n", steps=3).folder
     ours, theirs = nanoglu.load(run).tokenizer, AutoTokenizer.from_pretrained(run / "best")
@@ -303,8 +303,11 @@ def test_a_read_only_cache_that_lacks_the_text_names_the_variable(text, cache, m
 
 
 def test_ctrl_c_during_the_imports_shows_no_traceback():
+    def heed():  # A shell has the jobs in its background ignore it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     command = [sys.executable, "-X", "importtime", ROOT / "train.py"]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
     next(line for line in process.stderr if "torch" in line)
     process.send_signal(signal.SIGINT)
     assert "Traceback" not in process.communicate()[1] and process.returncode == -signal.SIGINT

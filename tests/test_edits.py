@@ -249,7 +249,8 @@ OWN_LOSSES = """logits, flat = forward(inputs), targets.view(-1)
 
 def test_a_loss_written_in_the_training_step_works_however_it_is_spelt(clone):
     clone.train("--out plain --steps 4")
-    clone.edit(("loss = forward(inputs, targets)", OWN_LOSSES), file="train.py")
+    imports = "import torch\n", "import torch\nimport torch.nn.functional as F\n"
+    clone.edit(imports, ("loss = forward(inputs, targets)", OWN_LOSSES), file="train.py")
     clone.train("--out run --steps 4")
     assert column("run", "train_loss") == pytest.approx(column("plain", "train_loss"), rel=1e-4)
 

@@ -113,7 +113,8 @@ def test_the_held_out_text_is_the_default_and_no_other_file_is_replaced(trained,
     )
     Path("page.html").write_text("mine")
     assert "would be lost" in refusal(explained, trained)
-    assert "two tokens" in refusal(eval_command.main, words(trained, "--explain b --text", ["\n"]))
+    with pytest.raises(nanoglu.UserError, match="two tokens"):
+        nanoglu.load(trained).explain("")
     assert "need --explain" in refusal(eval_command.main, words(trained, "--text a"))
 
 

@@ -59,7 +59,13 @@ class Reporting(nanoglu.Llama):
 def test_any_module_logs_figures_and_fit_calls_back_with_them(text):
     seen = {}
     run = nanoglu.fit(
-        data=text, model=Reporting, steps=5, log_every=2, on_step=seen.__setitem__, **SMALL
+        data=text,
+        model=Reporting,
+        steps=5,
+        log_every=2,
+        eval_every=5,
+        on_step=seen.__setitem__,
+        **SMALL,
     )
     assert list(seen) == [2, 4, 5] and list(seen.values()) == run.metrics
     assert column(run, "depth") == [1.5] * 3
@@ -91,7 +97,9 @@ def test_an_unknown_metric_is_refused_before_training_and_a_modules_figure_is_kn
 def test_score_gives_the_figures_of_eval(trained, capsys):
     Path("a.txt").write_text(text := prose(3000, 7), encoding="utf-8")
     eval_command.main(words(trained, "--data a.txt --json"))
-    assert nanoglu.load(trained).score(text) == json.loads(capsys.readouterr().out)
+    scores = json.loads(capsys.readouterr().out)
+    del scores["trained_on"]
+    assert nanoglu.load(trained).score(text) == scores
 
 
 def test_every_score_that_a_run_shows_is_in_its_log(text, capsys):

@@ -115,7 +115,7 @@ def test_attention_and_its_gradients_are_those_of_the_formula(new, seen, dtype, 
 def written_out():
     """`attend` with the replacement that docs/how-it-works.md shows."""
     page = (ROOT / "docs/how-it-works.md").read_text("utf-8")
-    diff = page.partition("## Attention, written out")[2].split("```")[3].splitlines(True)[1:]
+    diff = page.partition("## Attention written out")[2].split("```")[3].splitlines(True)[1:]
     old, new = ("".join(line[1:] for line in diff if line[0] != out) for out in "+-")
     assert old in inspect.getsource(attend)
     names = dict(attend.__globals__)

@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import json
 import os
 import shutil
 from http.server import BaseHTTPRequestHandler
@@ -11,11 +10,12 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_run, prose, refusal, resume, serving, train
 
-from common import files
+from common import files, urls
 from common.messages import UserError
 from configs.settings import Settings
 from data import corpus
 from data.readers import download
+from runtime.store.folder import read_record
 
 TEXT = prose(60_000)
 
@@ -41,9 +41,7 @@ def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypa
     monkeypatch.chdir("there")
     monkeypatch.setenv("NANOGLU_CACHE", "copy")
     resume(train("a.txt", "run", "--steps 2 --warmup 0 --decay 0"), "--steps 4")
-    assert json.loads(Path("run/run.json").read_text()) == json.loads(
-        (here / "run.json").read_text()
-    )
+    assert read_record(Path("run")) == read_record(here) | {"extended": True}
     assert "does not fit" in refusal(train, "a.txt", "other", "--vocab-size 500")
     for other in "b.txt", "elsewhere/a.txt":
         assert "no such file" in refusal(train, other, "other")
@@ -58,6 +56,7 @@ def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, capsys
         resume(train("a.txt", "run", *flags), "--steps 3")
         assert not [p for p in Path().rglob("*") if p.is_file() and b"s3cret" in p.read_bytes()]
         shutil.rmtree(cache)
+        urls._WHOLE.clear()  # as in a new process
         assert "give the whole URL again" in refusal(resume, "run", "--steps 4")
         resume(shutil.copytree("run", "twin"), *flags, "--steps 4")
     resume("run", "--steps 4")
@@ -69,6 +68,9 @@ def answering(answer):
 
     class Handler(BaseHTTPRequestHandler):
         requests = []
+
+        def log_message(self, *_):
+            pass
 
         def do_GET(self):
             self.requests.append(self)

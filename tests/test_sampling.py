@@ -39,7 +39,7 @@ def test_greedy_text_is_that_of_transformers(trained, sampled):
     model = AutoModelForCausalLM.from_pretrained(trained / "best")
     line_end = tokenizer.decode(Checkpoint.open(trained).tokenizer.line_end)
     ids = model.generate(
-        **tokenizer(f"{line_end}A heron", return_tensors="pt"), max_new_tokens=24, do_sample=False
+        **tokenizer("A heron", return_tensors="pt"), max_new_tokens=24, do_sample=False
     )
     for greedy in "--temperature 0", "--top-k 1", "--top-p 0.001":
         out = sampled(trained, ["--prompt", "A heron"], "--max-new-tokens 24", greedy)

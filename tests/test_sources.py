@@ -23,6 +23,7 @@ from common.files import PAGE
 from common.messages import UserError
 from configs.settings import Settings
 from data.readers import download, sources, tables
+from data.readers.separated import Csv
 from runtime.store.earlier.reading import reader_of
 
 if sys.version_info < (3, 14):
@@ -110,7 +111,7 @@ def test_a_text_file_of_any_extension_is_one_document(saving):
 )
 def test_any_cells_come_back_from_csv_and_json(rows, separator):
     table = io.StringIO(as_csv(separator=separator, rows=rows))
-    assert [row["text"] for row in tables.csv_rows(table, ",", None)] == rows
+    assert [row["text"] for row in Csv(table, ",", None).rows()] == rows
     array = io.StringIO(json.dumps([{"text": row} for row in rows]))
     assert [row["text"] for row in tables.json_rows(array)] == rows
 
@@ -314,7 +315,7 @@ def test_a_project_gives_its_text_whether_it_is_a_folder_or_an_archive(form):
     plain = {
         "p/a.js": "let a = 1;\n" * 99,
         "p/package.json": '{"name": "pond", "description": "A small pond."}',
-        "p/sub/fixture.csv": "a b,c d\ne f,g h\n",
+        "p/sub/b.md": "a b,c d\ne f,g h\n",
         "p/tsconfig.json": "// a comment\n{}",
     }
     unwanted = {

@@ -64,7 +64,7 @@ def test_with_no_true_difference_at_most_about_5_percent_give_any_verdict(varian
 def test_pairing_finds_differences_smaller_than_the_spread_between_seeds():
     base, noise = np.array([3.0, 3.2, 2.9, 3.1]), np.array([0.001, -0.001, 0.002, -0.002])
     found = gaps(
-        [base, base - 0.02 + noise, base + 0.02 + noise, base + 0.001 + noise, base + 1e-5]
+        [base, base - 0.02 + noise, base + 0.02 + noise, base + 0.002 + noise, base + 1e-5]
     )
     assert [gap.verdict for gap in found] == ["better", "worse", UNDETECTED, UNDETECTED]
     assert found[0].mean == pytest.approx(-0.02)

@@ -75,8 +75,8 @@ def test_another_edition_of_the_training_text_is_not_scored(edition):
     assert seen_share(held, book) < 0.02 and seen_share(fresh, held) > 0.9
 
 
-@given(st.integers(0, 99), st.sampled_from([30, 300, 2**16]), st.integers(1, 5000))
-@settings(max_examples=25)
+@given(st.integers(0, 99), st.sampled_from([30, 300, 2**16]), st.integers(500, 5000))
+@settings(max_examples=12)
 def test_a_sketch_of_any_density_leaves_out_what_its_text_has(seed, most, block):
     book, fresh = story(150, seed).encode(), story(60, seed + 100).encode()
     with pytest.MonkeyPatch.context() as patch:

@@ -1,11 +1,14 @@
 """Whether the code in this process is still that of its files. A Python program may change it."""
 
+import re
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
 from model import FFNS, Llama
 from runtime.store import provenance
+
+ADDRESS = " at 0x[0-9a-fA-F]+"
 
 
 def is_as_in_files(model: type[Llama], ffn: str) -> bool:
@@ -44,10 +47,10 @@ def _same(ours: Any, fresh: Any) -> bool:
             return _same(getattr(ours, inner, None), getattr(fresh, inner))
     if isinstance(fresh, FunctionType):
         return _same(ours.__defaults__, fresh.__defaults__)
-    if isinstance(fresh, dict):
-        return _same([*ours.items()], [*fresh.items()])
+    if isinstance(fresh, dict):  # One that starts empty holds a process's state, and no code.
+        return not fresh or _same([*ours.items()], [*fresh.items()])
     if isinstance(fresh, list | tuple):
         return len(ours) == len(fresh) and all(map(_same, ours, fresh))
     if isinstance(fresh, set):
         return ours == fresh
-    return repr(ours) == repr(fresh)
+    return re.sub(ADDRESS, "", repr(ours)) == re.sub(ADDRESS, "", repr(fresh))

@@ -36,10 +36,10 @@ def plot(judged: Judgement, cells: list[Cell], path: Path) -> None:
         axes.plot([gap.mean], [place], "o", color=colour, mfc=face, mew=1.6, ms=7)
         verdict = textwrap.fill(gap.in_words, 24)
         axes.text(1.02, place, verdict, transform=axes.get_yaxis_transform(), va="center")
-    x_label = f"{judged.unit}; "
+    x_label = judged.unit
     if judged.best:
-        x_label += f"{judged.best} is better; "
-    x_label += "bars are 95% intervals, ticks are seeds"
+        x_label += f"; {judged.best} is better"
+    x_label += "\nbars are 95% intervals, ticks are seeds"
     tidy(axes, f"Final {judged.figure} minus that of {clipped(cells[0].variants[0].name)}", x_label)
     axes.axvline(0, color="0.3", lw=0.8, zorder=1)
     names = [clipped(f"{c.name} {v.name}" if cells[1:] else v.name) for c, v, _ in rows]
@@ -76,7 +76,7 @@ def _plot_differences(judged: Judgement, cell: Cell, axes: Axes) -> None:
             lows, highs = zip(*(gap.interval() for gap in gaps.values()), strict=True)
             axes.fill_between([*gaps], lows, highs, color=colour, alpha=0.2, lw=0)
     axes.axhline(0, color="0.3", lw=0.8, zorder=1)
-    x_label = "tokens trained on; bands are 95% intervals over seeds"
+    x_label = "tokens trained on\nbands are 95% intervals over seeds"
     tidy(axes, f"Minus {clipped(baseline.name)}, paired by seed", x_label)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 

@@ -36,20 +36,21 @@ def drop_unfair_shortcuts(
 ) -> list[str]:
     """Where a variant changes what a shortcut writes, all go without it. It returns notes.
 
-    The blocks start as the identity. So the first held-out loss comes from the embedding, the last
-    norm and the output layer alone, which --embed-init overwrites. Where that loss agrees and the
-    training loss does not, the edit is in the loss, which --negatives replaces by an estimate.
+    The blocks start as the identity. So the first losses come from the embedding, the last norm and
+    the output layer alone, which --embed-init overwrites. If only the training loss differs, the
+    edit is in that loss, which --negatives replaces by an estimate.
     """
     (first, baseline), *others = sides.items()
     touched: dict[str, str] = {}
     for name, side in others:
         if any(side.values().get(n) != baseline.values().get(n) for n in SAME_START):
             continue
-        if _differs(lines[first], lines[name], "val_loss") or _outer(side) != _outer(baseline):
-            # A model that starts otherwise may hide an edit of its loss too.
-            touched = {"embed_init": name, "negatives": name} | touched
-        elif _differs(lines[first], lines[name], "train_loss"):
+        trains_otherwise = _differs(lines[first], lines[name], "train_loss")
+        scores_otherwise = _differs(lines[first], lines[name], "val_loss")
+        if trains_otherwise:
             touched.setdefault("negatives", name)
+        if (trains_otherwise and scores_otherwise) or _outer(side) != _outer(baseline):
+            touched.setdefault("embed_init", name)
     notes = []
     for shortcut, name in touched.items():
         values = {getattr(side.settings, shortcut) for side in sides.values()}
