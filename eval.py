@@ -21,6 +21,7 @@ from data.batches import Tokens
 from data.corpus import Corpus, prepare
 from data.overlap import share_in
 from data.spelling import spelt
+from model import FFNS
 from runtime import machine
 from runtime.evaluation import score
 from runtime.store.checkpoint import Checkpoint
@@ -55,6 +56,8 @@ class Flags:
     """auto is the run's precision for its own held-out text, and otherwise fp32."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON in place of a table."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Open it with the model.py that it carries. That runs its code on this machine."""
     allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it even though model.py now gives other logits than when it was saved."""
     explain: Path | None = None
@@ -86,7 +89,9 @@ def _settings(flags: Flags, opened: Checkpoint) -> Settings:
             "max_bytes": flags.max_bytes,
         }
         settings = Settings(data=flags.data, context=settings.context, **reading)  # type: ignore[arg-type]
-    settings.check()
+    replace(
+        settings, ffn=next(iter(FFNS))
+    ).check()  # Its FFN may be one that only its own code has.
     if settings.context > opened.config.context:
         raise UserError(f"--context can be at most the model's {opened.config.context}")
     return settings
@@ -105,7 +110,7 @@ def _corpus(flags: Flags, opened: Checkpoint, settings: Settings) -> tuple[Corpu
 
 def evaluate(flags: Flags) -> dict[str, float]:
     device = machine.choose_device(flags.device)
-    opened = Checkpoint.open(flags.model)
+    opened = Checkpoint.open(flags.model, flags.trust_code)
     settings = _settings(flags, opened)
     own = settings.precision if settings.device == device else "fp32"
     precision = machine.choose_precision(
@@ -133,7 +138,7 @@ def explain(flags: Flags, path: Path) -> None:
         raise UserError(f"{path} would be lost; choose another name for --explain")
     device = machine.choose_device(flags.device)
     names = [flags.model, *filter(None, [flags.beside])]
-    checkpoints, text = [Checkpoint.open(name) for name in names], flags.text
+    checkpoints, text = [Checkpoint.open(name, flags.trust_code) for name in names], flags.text
     if text is None:
         corpus, tokens = _corpus(flags, checkpoints[0], _settings(flags, checkpoints[0]))
         text = corpus.tokenizer.decode(tokens.read(0, min(tokens.count, 2 * MAX_TOKENS)))

@@ -14,9 +14,12 @@ from torch import Tensor
 from common.files import replacing
 from common.messages import UserError, command, note, printable
 from configs.flags import parse
+from configs.settings import later_fields
 from data.tokenizer import RESERVED, SPACE, Tokenizer
 from model import FFNS, ModelConfig
-from runtime.store.checkpoint import EDITED, Checkpoint
+from runtime.checks import rope_slowdowns
+from runtime.store.architectures import EDITED
+from runtime.store.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -38,20 +41,27 @@ class Flags:
     """The file to write."""
     type: Annotated[str, tyro.conf.arg(metavar="{f32,f16,q8_0}", aliases=["--dtype"])] = "f32"
     """How the matrices are stored."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Open it with the model.py that it carries. That runs its code on this machine."""
 
 
-def architecture_of(config: ModelConfig) -> str:
-    if (
-        config.ffn not in ARCHITECTURES
-        or FFNS[config.ffn][1:] != _COMPUTED[ARCHITECTURES[config.ffn]]
-    ):
+def architecture_of(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config
+    rows = checkpoint.code.FFNS if checkpoint.code else FFNS
+    computed = rows[config.ffn][1:]
+    if config.ffn not in ARCHITECTURES or computed != _COMPUTED[ARCHITECTURES[config.ffn]]:
         raise UserError(
             f"llama.cpp has no architecture that computes this {config.ffn}; only "
             f"the stock {', '.join(ARCHITECTURES)} can be exported"
         )
     if config.ffn == "geglu" and not config.tie_embeddings:
         raise UserError("llama.cpp computes geglu only with tied embeddings")
-    return ARCHITECTURES[config.ffn]
+    _, qk_norm, scaling = later_fields(config)
+    if qk_norm and config.ffn != "swiglu":
+        raise UserError("llama.cpp computes --qk-norm only with swiglu")
+    if scaling and (qk_norm or config.ffn != "swiglu"):
+        raise UserError("llama.cpp computes --rope-scaling only with swiglu, and without --qk-norm")
+    return "qwen3" if qk_norm else ARCHITECTURES[config.ffn]
 
 
 def add_shape(writer: "GGUFWriter", config: ModelConfig) -> None:
@@ -62,6 +72,8 @@ def add_shape(writer: "GGUFWriter", config: ModelConfig) -> None:
     writer.add_feed_forward_length(config.width)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.norm_eps)
@@ -141,7 +153,8 @@ def adapt(name: str, weight: Tensor, config: ModelConfig, architecture: str) -> 
         # Gemma scales its input up by sqrt(dim). The final norm makes up for the tied output.
         power = {"model.embed_tokens.weight": -0.5, "model.norm.weight": 0.5}.get(name, 0)
         return weight * config.dim**power
-    if name.endswith(("q_proj.weight", "k_proj.weight")):  # RoPE there turns neighbours, not halves
+    # In the others but Qwen3, RoPE turns neighbours and not halves.
+    if name.endswith(("q_proj.weight", "k_proj.weight")) and architecture != "qwen3":
         return weight.view(-1, 2, config.head_dim // 2, config.dim).transpose(1, 2).flatten(0, 2)
     return weight
 
@@ -166,10 +179,10 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{flags.out} is not from nanoglu, and would be lost; choose another --out")
     import gguf
 
-    checkpoint = Checkpoint.open(flags.model)
+    checkpoint = Checkpoint.open(flags.model, flags.trust_code)
     if checkpoint.stored["model_type"] == EDITED:
         raise UserError(f"{flags.model} is from an edited model.py, which llama.cpp cannot compute")
-    config, architecture = checkpoint.config, architecture_of(checkpoint.config)
+    config, architecture = checkpoint.config, architecture_of(checkpoint)
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_name(flags.out.stem)
     writer.add_file_type(gguf.LlamaFileType[TYPES[kind]])
@@ -178,6 +191,8 @@ def main(argv: list[str]) -> None:
     add_tokenizer(writer, checkpoint.tokenizer, config.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.layers)
+    if later_fields(config)[2]:
+        writer.add_tensor("rope_freqs.weight", rope_slowdowns(config).float().numpy())
     unfit = 0
     for name, weight in checkpoint.load().named_weights():
         stored = kind if weight.ndim == 2 else "f32"

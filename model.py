@@ -74,11 +74,14 @@ class ModelConfig:
     tie_embeddings: bool = True
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
+    head_size: int | None = None  # The size of a head. Without it, dim / heads.
+    qk_norm: bool = False  # Normalise each head's queries and keys, as Qwen3 does.
+    rope_scaling: tuple[float, ...] = ()  # Llama 3's four numbers, such as 8 1 4 8192.
     # A field added here, with a default, is also a flag, a TOML key and a target of --vary.
 
     @property
     def head_dim(self) -> int:
-        return self.dim // self.heads
+        return self.head_size or self.dim // self.heads
 
     @property
     def gated(self) -> bool:
@@ -98,8 +101,8 @@ class ModelConfig:
         weights = self.parameters
         if not self.tie_embeddings:  # The embedding is then only looked up, which is free.
             weights -= self.vocab_size * self.dim
-        # In each layer, a token also meets every position's key and value, of D numbers each.
-        return 6 * (weights + 2 * self.layers * self.context * self.dim)
+        # In each layer, each head of a token also meets every position's key and value.
+        return 6 * (weights + 2 * self.layers * self.heads * self.context * self.head_dim)
 
 
 class Linear(nn.Linear):
@@ -133,10 +136,10 @@ class RMSNorm(nn.Module):
     LayerNorm also subtracts the mean and adds a bias, which models turn out not to need.
     """
 
-    def __init__(self, config: ModelConfig):
+    def __init__(self, config: ModelConfig, size: int | None = None):
         super().__init__()
         self.eps = config.norm_eps  # It keeps a vector of zeros from dividing by zero.
-        self.weight = nn.Parameter(torch.ones(config.dim))
+        self.weight = nn.Parameter(torch.ones(size or config.dim))
 
     def forward(self, x: Tensor) -> Tensor:
         mean_square = x.square().mean(-1, keepdim=True)
@@ -156,6 +159,13 @@ def rope_table(config: ModelConfig) -> Tensor:
     # neighbours apart; the last turns about 1 / rope_theta, which tells near from far.
     pairs = torch.arange(config.head_dim // 2, dtype=torch.float64)
     frequencies = config.rope_theta ** (-2 * pairs / config.head_dim)
+    if config.rope_scaling:
+        # Llama 3 stretches its context by slowing down the pairs that made under `few` turns in
+        # the context that it first had. Those that made over `many` stay, and the rest are blended.
+        slowdown, few, many, first_context = config.rope_scaling
+        turns = frequencies * first_context / (2 * math.pi)
+        kept = ((turns - few) / (many - few)).clamp(0, 1)
+        frequencies = kept * frequencies + (1 - kept) * frequencies / slowdown
     positions = torch.arange(config.context).view(-1, 1, 1)
     angles = positions * frequencies  # (context, 1, H/2); the 1 spreads over the heads
     angles = torch.cat([angles, angles], -1)  # Both numbers of a pair get its angle.
@@ -207,14 +217,21 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
-        kv_dim = config.kv_heads * config.head_dim
-        self.qkv_proj = Linear(config.dim, q_proj=config.dim, k_proj=kv_dim, v_proj=kv_dim)
-        self.o_proj = Linear(config.dim, o_proj=config.dim)
+        q_dim, kv_dim = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.qkv_proj = Linear(config.dim, q_proj=q_dim, k_proj=kv_dim, v_proj=kv_dim)
+        self.o_proj = Linear(q_dim, o_proj=config.dim)
+        self.has_qk_norm = config.qk_norm
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config, config.head_dim)
+            self.k_norm = RMSNorm(config, config.head_dim)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
         B, T, D = x.shape
         qkv = self.qkv_proj(x).view(B, T, -1, self.head_dim)  # (B, T, heads + 2 kv_heads, H)
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 2)
+        if self.has_qk_norm:  # It keeps the scores from growing without bound.
+            q, k = qk.float().split([self.heads, self.kv_heads], 2)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
         qk = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype))  # values carry no position
         q, k = qk.split([self.heads, self.kv_heads], 2)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, its heads, T, H)
@@ -223,7 +240,7 @@ class Attention(nn.Module):
             past_k[:, :, -T:] = k
             past_v[:, :, -T:] = v
             k, v = past_k, past_v
-        y = attend(q, k, v).transpose(1, 2).reshape(B, T, D)  # the heads side by side again
+        y = attend(q, k, v).transpose(1, 2).reshape(B, T, -1)  # the heads side by side again
         return self.o_proj(y)
 
 

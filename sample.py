@@ -15,7 +15,7 @@ from torch import Tensor
 from analysis.copying import print_copies
 from common.messages import command
 from data.tokenizer import Tokenizer
-from model import KVCache, Llama
+from model import Llama
 from runtime import checks
 from runtime.chat import converse
 from runtime.generation import Prompt, Sample, Sampling, grouped_by_length, ways_to_begin
@@ -71,7 +71,7 @@ def generate_tokens(
             tokens, cache = tokens[:, -max(1, context // 2) :], None
         if use_cache:
             if cache is None:
-                cache = KVCache(model.config, len(tokens), capacity, device)
+                cache = checks.code_of(model).KVCache(model.config, len(tokens), capacity, device)
             # The model reads what its cache lacks: first the prompt (prefill), then each new token.
             logits = model(tokens[:, cache.length :], cache=cache, last_only=True)[:, -1]
         else:

@@ -36,7 +36,7 @@ STACKED = """    def stack(self) -> None:
 
 """
 START = "            self.initialize(seed)\n"
-ONES = "nn.Parameter(torch.ones(config.dim))"
+ONES = "nn.Parameter(torch.ones(size or config.dim))"
 KERNEL = "    return _scaled_dot_product_attention(q, k, v, mask)\n"
 SOFTMAX = """    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     return (q @ k.mT / q.shape[3] ** 0.5).masked_fill(~mask, -math.inf).softmax(-1) @ v

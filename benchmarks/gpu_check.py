@@ -21,7 +21,7 @@ from common.messages import ROOT, UserError, command, note
 from configs.flags import parse
 from configs.settings import Device, Settings
 from runtime import machine, memory
-from runtime.store.checkpoint import NAMES
+from runtime.store.architectures import NAMES
 from runtime.store.folder import read_record
 from runtime.store.options import choose_settings, parse_given
 from runtime.store.provenance import describe_machine

@@ -3,13 +3,14 @@
 import argparse
 import ast
 import inspect
+import re
 import typing
 from itertools import pairwise
 from typing import Any, Literal
 
 from common.messages import listed
 from configs.settings import ADDED, TYPES, Settings, as_tuple, flag, preset_names
-from model import FFNS
+from model import FFNS, ModelConfig
 
 FIRST = "data", "ffn", "out", "resume", "config", "minutes", "size", "steps", "lr", "dry_run"
 # Each group begins at this field of `Settings`.
@@ -39,7 +40,7 @@ def help_text(defaults: Settings) -> str:
             names = groups[GROUPS[name]] = []
         if name in TYPES and name not in FIRST:
             names.append(name)
-    groups["added in model.py"] = ADDED
+    groups["the model"] += ADDED
     for title, names in groups.items():
         group = parser.add_argument_group(title)
         for name in names:
@@ -68,9 +69,9 @@ def _add(group: Any, name: str, meaning: str, default: Any) -> None:
 
 
 def _docstrings() -> dict[str, str]:
-    """The text under each field of `Settings`."""
+    """The comment after each field of `ModelConfig`, or the text under it in `Settings`."""
     tree: Any = ast.parse(inspect.getsource(Settings))
-    found = {}
+    found = dict(re.findall(r"(?m)^    (\w+): .*  # (.*)", inspect.getsource(ModelConfig)))
     for field, below in pairwise(tree.body[0].body):
         if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
             found[ast.unparse(field.target)] = ast.literal_eval(below.value)

@@ -42,7 +42,7 @@ def limited(default: Any, **limits: float) -> Any:
 class Settings(ModelConfig):
     """The model, the text, the optimization, the hardware and the output, in that order."""
 
-    # The model. A field that an edit adds to ModelConfig is a setting too, by inheritance.
+    # The model. Any other field of ModelConfig is a setting too, by inheritance.
     vocab_size: int = limited(4096, least=1, most=2**18)
     """Tokens to learn. A small text gives fewer, a large alphabet more."""
     dim: int = limited(144, least=1, most=2**16)
@@ -275,13 +275,24 @@ class Settings(ModelConfig):
                 f"--kv-heads {self.kv_heads} does not divide --heads {self.heads}; "
                 f"it can be {listed(divisors(self.heads))}"
             )
+        size, _, scaling = later_fields(self)
+        if size is not None and not (0 < size <= 2**12 and size % 2 == 0):
+            raise UserError(f"--head-size must be even, and from 2 to 4096, not {size}")
+        is_ordered = len(scaling) == 4 and 0 < scaling[1] < scaling[2] < math.inf
+        if scaling and not (
+            is_ordered and 1 <= scaling[0] < math.inf and 0 < scaling[3] < math.inf
+        ):
+            raise UserError(
+                "--rope-scaling takes a factor of 1 or more, a low and a higher frequency factor, "
+                "and the original context, as in 8 1 4 8192"
+            )
         if not self.width:
             raise UserError(f"--ffn-multiplier {self.ffn_multiplier} leaves the FFN no width")
 
 
 TYPES = typing.get_type_hints(Settings)
 del TYPES["norm_eps"], TYPES["origin"]
-ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # by an edit of model.py
+ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # in model.py alone
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "keep_marker", "encoding", "max_bytes"}
 TEXT = TRAINING_TEXT | {"val_data", "val_bytes", "hold_out"}
@@ -303,6 +314,13 @@ def check_limits(values: Any) -> None:
             if not LIMITS[word](value, limit) or value == -math.inf:
                 rule = {"least": "at least", "most": "at most"}.get(word, word)
                 raise UserError(f"{flag(each.name)} must be {rule} {limit}, not {value}")
+
+
+def later_fields(config: Any) -> tuple[int | None, bool, tuple[float, ...]]:
+    """`head_size`, `qk_norm` and `rope_scaling`, which the model.py of a stored run may lack."""
+    if not hasattr(config, "head_size"):  # A `qk_norm` is then an edit's own.
+        return None, False, ()
+    return config.head_size, config.qk_norm, config.rope_scaling
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

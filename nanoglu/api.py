@@ -170,11 +170,19 @@ def _spec(name: str, values: Any) -> str:
 
 
 def load(
-    path: Place, *, model: type[Llama] = Llama, device: str = "auto", allow_edits: bool = False
+    path: Place,
+    *,
+    model: type[Llama] = Llama,
+    device: str = "auto",
+    allow_edits: bool = False,
+    trust_code: bool = False,
 ) -> Loaded:
-    """Open a run (meaning its best/), a checkpoint folder or a Hub name."""
+    """Open a run (meaning its best/), a checkpoint folder or a Hub name.
+
+    `trust_code` runs the model.py that it carries, in place of ours and of `model`.
+    """
     _check_class(model)
-    checkpoint = Checkpoint.open(os.fspath(path))
+    checkpoint = Checkpoint.open(os.fspath(path), trust_code)
     opened = checkpoint.load(machine.choose_device(device), model, allow_edits=allow_edits)
     return Loaded(opened, checkpoint.tokenizer)
 

@@ -3,11 +3,13 @@
 Every model is asked in the same way, whether or not it was edited.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.messages import UserError, is_out_of_memory, note_once
-from configs.settings import Settings
+from configs.settings import Settings, later_fields
 from data.batches import Tokens
-from model import FFNS, KVCache, Llama
+from model import Llama, ModelConfig
 from runtime import machine, memory
 
 MAX_POSITIONS = 2304  # far enough to meet an attention window of 2,048
@@ -36,6 +38,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
+
+
+def code_of(model: Llama) -> ModuleType:
+    """The model.py that a model is from: ours or, with --trust-code, a checkpoint's."""
+    return sys.modules[type(model.config).__module__]
 
 
 def some_tokens(model: Llama, length: int = MAX_POSITIONS, rows: int = 1) -> Tensor:
@@ -114,7 +121,10 @@ def random_weights(model: nn.Module, gain: float = 1.0) -> Iterator[None]:
 def narrow(model: Llama) -> Llama:
     """A narrow model of the same code, for which a long text is cheap, or else the model itself."""
     with suppress(Exception), seeded(0), torch.inference_mode(False):  # It may fit one size only.
-        small = type(model)(replace(model.config, **NARROW), None)
+        config = replace(model.config, **NARROW)
+        if later_fields(config)[0]:
+            config = replace(config, head_size=8)
+        small = type(model)(config, None)
         with probing(small):
             small(some_tokens(small, 8))
         return small
@@ -202,7 +212,7 @@ def suits_cache(model: Llama, length: int) -> bool:
         with probing(model), warnings.catch_warnings(action="ignore"), suppress(Exception):
             tokens = some_tokens(model, min(length, MAX_POSITIONS))
             first = max(1, tokens.shape[1] - 2)
-            cache = KVCache(model.config, 1, tokens.shape[1], tokens.device)
+            cache = code_of(model).KVCache(model.config, 1, tokens.shape[1], tokens.device)
             found = [model(tokens[:, :first], cache=cache, last_only=True)[:, -1]]
             found += [model(new, cache=cache)[:, -1] for new in tokens[0, first:].view(-1, 1, 1)]
             return close(torch.stack(found, 1), model(tokens)[:, first - 1 :])
@@ -234,24 +244,41 @@ def is_llama(model: Llama) -> bool:
         return False
 
 
+def rope_slowdowns(config: ModelConfig) -> Tensor:
+    """By how much `rope_scaling` divides each frequency, in the words of Llama 3's definition."""
+    exponents = torch.arange(0, config.head_dim, 2).double() / config.head_dim
+    wavelengths = 2 * torch.pi * config.rope_theta**exponents
+    if not (scaling := later_fields(config)[2]):
+        return torch.ones_like(wavelengths)
+    factor, low, high, original = scaling
+    smooth = ((original / wavelengths - low) / (high - low)).clamp(0, 1)
+    return 1 / ((1 - smooth) / factor + smooth)
+
+
 def _published_logits(model: Llama, tokens: Tensor) -> Tensor:
     """The architecture as others read it from a checkpoint. It never trains or samples."""
     config, weights = model.config, dict(model.named_weights())
-    activation, size = ACTIVATIONS[FFNS[config.ffn].hidden_act], config.dim // config.heads
+    activation = ACTIVATIONS[code_of(model).FFNS[config.ffn].hidden_act]
+    head_size, qk_norm, _ = later_fields(config)
+    if qk_norm and not config.gated:
+        raise ValueError("no published architecture has QK norm and a plain FFN")
+    size = head_size or config.dim // config.heads
     angles = torch.arange(tokens.shape[1]).double()[:, None]
     angles = angles / config.rope_theta ** (torch.arange(0, size, 2).double() / size)
+    angles = angles / rope_slowdowns(config)
     cos, sin = (t.float().to(tokens.device) for t in (angles.cos(), angles.sin()))
 
     def linear(name: str, x: Tensor, outputs: int) -> Tensor:
         return x @ weights.pop(f"{name}.weight").view(outputs, x.shape[-1]).T
 
     def norm(name: str, x: Tensor) -> Tensor:
-        return F.rms_norm(x, [config.dim], weights.pop(f"{name}.weight"), config.norm_eps)
+        return F.rms_norm(x, x.shape[-1:], weights.pop(f"{name}.weight"), config.norm_eps)
 
     def heads(name: str, x: Tensor, count: int) -> Tensor:
         x = linear(name, x, count * size).unflatten(2, (count, size)).transpose(1, 2)
-        a, b = x.chunk(2, -1)
-        x = x if "v_proj" in name else torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+        if not name.endswith("v_proj"):
+            a, b = (norm(name.replace("_proj", "_norm"), x) if qk_norm else x).chunk(2, -1)
+            x = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
         return x.repeat_interleave(config.heads // count, 1)
 
     table = weights.pop("model.embed_tokens.weight")

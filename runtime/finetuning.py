@@ -14,7 +14,8 @@ from model import Llama
 from runtime.evaluation import evaluate
 from runtime.optimizer import default_lr
 from runtime.shortcuts import token_vectors
-from runtime.store.checkpoint import SHAPE, Checkpoint
+from runtime.store.architectures import SHAPE
+from runtime.store.checkpoint import Checkpoint
 from runtime.store.folder import read_run_settings
 from runtime.store.lineage import run_of
 from runtime.store.run import Run

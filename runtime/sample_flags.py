@@ -35,6 +35,8 @@ class Flags:
     """The system message of --chat."""
     copies: tyro.conf.FlagCreatePairsOff[bool] = False
     """Put marks around what the samples copy from the run's training text."""
+    trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Open it with the model.py that it carries. That runs its code on this machine."""
     allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it even though model.py now gives other logits than when it was saved."""
 
@@ -71,7 +73,7 @@ def _may_be_model(name: str) -> bool:
 def open_model(flags: Flags) -> tuple[Llama, Checkpoint]:
     """It refuses, before the weights are read, samples that cannot fit the memory."""
     device, how = machine.choose_device(flags.device), flags.sampling
-    checkpoint = Checkpoint.open(flags.model or _newest_run())
+    checkpoint = Checkpoint.open(flags.model or _newest_run(), flags.trust_code)
     if flags.chat and not checkpoint.tokenizer.template:
         raise UserError(
             "this model has no chat template; train it on conversations, or use --interactive"

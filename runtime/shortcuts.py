@@ -117,7 +117,11 @@ def token_vectors(text: Tokens, vocab_size: int, dim: int, seed: int) -> Tensor:
     counts, blocks = np.bincount(ids, minlength=vocab_size) + 1.0, []
     for gap in 1, 2:
         ones, shape = np.ones_like(ids[gap:], np.float32), (vocab_size, vocab_size)
-        pairs = sparse.csr_array((ones, (ids[:-gap], ids[gap:])), shape).tocoo()  # adds repeats up
+        if vocab_size <= 2048:  # A full table is then small, and five times as quick to count in.
+            table = np.bincount(ids[:-gap] * vocab_size + ids[gap:], minlength=vocab_size**2)
+            pairs = sparse.coo_array(table.reshape(shape).astype(np.float32))
+        else:  # This adds the repeats up.
+            pairs = sparse.csr_array((ones, (ids[:-gap], ids[gap:])), shape).tocoo()
         # They are damped, or the commonest tokens would decide everything.
         pairs.data = (pairs.data / gap / (counts[pairs.row] * counts[pairs.col]) ** 0.5) ** 0.5
         blocks += [pairs, pairs.T]

@@ -138,7 +138,7 @@ def test_with_across_a_changed_text_gets_its_own_folder():
 
 
 GEMMA = (
-    ("nn.Parameter(torch.ones(config.dim))", "nn.Parameter(torch.zeros(config.dim))"),
+    ("nn.Parameter(torch.ones(size", "nn.Parameter(torch.zeros(size"),
     ("eps) * self.weight", "eps) * (1 + self.weight)"),
 )
 DOWN = "        self.down_proj = Linear(config.width, down_proj=config.dim)\n"

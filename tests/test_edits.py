@@ -21,8 +21,8 @@ WINDOW = ".tril(S - T).triu(S - T - 22)\n"
 
 
 def assert_passes_for_no_llama(clone):
-    with pytest.raises(ValueError, match="nanoglu"):
-        AutoModelForCausalLM.from_pretrained("run/best")
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        AutoModelForCausalLM.from_pretrained("run/best", trust_remote_code=False)
     with pytest.raises(KeyError, match="model.py"):
         LlamaForCausalLM.from_pretrained("run/best")
     assert "model.py" in clone.refusal("export", "run --out a.gguf")
@@ -224,7 +224,7 @@ def test_the_pages_setting(clone, trained):
     clone.revert()
     runs = [Path("out", variant["runs"][0]) for variant in (base, new)]
     clone.run("eval", runs[0])
-    assert "qk_norm (False, True)" in clone.run("compare", *runs).out
+    assert "logit_cap (0.0, 15.0)" in clone.run("compare", *runs).out
 
 
 def test_a_print_in_model_py_fires_for_every_token(clone, trained):

@@ -81,6 +81,16 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(trained, ffn, tied, capsys
 
 
 @needs_llama_cpp
+@pytest.mark.parametrize(
+    ("changes", "architecture"),
+    [({"qk_norm": True, "head_size": 32}, "qwen3"), ({"rope_scaling": (8, 1, 4, 32)}, "llama")],
+)
+def test_so_it_does_with_qk_norm_and_with_rope_scaling(trained, changes, architecture, capsys):
+    assert_same_ids_and_greedy_text(save_random(trained, "swiglu", **changes), "f32", capsys)
+    assert gguf.GGUFReader("a.gguf").fields["general.architecture"].contents() == architecture
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])
 def test_smaller_types_keep_a_trained_models_text(trained, kind, capsys):
     assert_same_ids_and_greedy_text(str(trained), kind, capsys, length=8)

@@ -19,7 +19,7 @@ import eval as eval_command
 import nanoglu
 import sample
 import train
-from runtime.store.checkpoint import FORMAT_VERSION
+from runtime.store.architectures import FORMAT_VERSION
 
 RELEASES = sorted(path.name for path in (ROOT / "tests" / "formats").iterdir())
 since_893bc88 = pytest.mark.parametrize(

@@ -12,7 +12,18 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
-from helpers import ROOT, TINY, assert_same_run, column, ctrl_c, log, prose, refusal, train
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    column,
+    copy_project,
+    ctrl_c,
+    log,
+    prose,
+    refusal,
+    train,
+)
 
 import model
 import nanoglu
@@ -106,11 +117,11 @@ def test_the_pages_examples_run_and_a_subclass_opens_only_as_itself(monkeypatch)
 
 
 @pytest.mark.slow
-def test_the_notebook_runs(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_the_notebook_runs_in_a_clone():
+    docs = copy_project("clone") / "docs"
     book = nbformat.read(ROOT / "docs/example.ipynb", 4)
     book.cells[2].source += "\nsmall |= {'steps': 4, 'max_bytes': 50_000, 'device': 'cpu'}"
-    nbclient.execute(book)
+    nbclient.execute(book, cwd=docs)
     outputs = [output for cell in book.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
-    assert column("runs/swiglu-1", "val_loss") != column("runs/mishglu-1", "val_loss")
+    assert column(docs / "runs/swiglu-1", "val_loss") != column(docs / "runs/mishglu-1", "val_loss")

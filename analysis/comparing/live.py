@@ -30,7 +30,17 @@ def is_as_in_files(model: type[Llama], ffn: str) -> bool:
     return True
 
 
+def _without_torchs_wrappers(value: Any) -> Any:
+    """torch wraps an optimizer's `step` when it is first used."""
+    while isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
+        if not value.__globals__["__name__"].startswith("torch."):
+            break
+        value = value.__wrapped__
+    return value
+
+
 def _same(ours: Any, fresh: Any) -> bool:
+    ours, fresh = _without_torchs_wrappers(ours), _without_torchs_wrappers(fresh)
     if ours is fresh:
         return True
     if type(ours).__name__ != type(fresh).__name__:

@@ -12,9 +12,9 @@ from analysis.comparing.statistics import Paired
 from common.code import code_digest
 from common.files import BEST, CONFIG, LAST, LOG
 from common.messages import UserError, command_line, short
-from configs.settings import ADDED, NEUTRAL
+from configs.settings import ADDED, NEUTRAL, Settings
 from runtime.store.checkpoint import WEIGHTS
-from runtime.store.earlier.files import UNRECORDED
+from runtime.store.earlier.files import UNRECORDED, has_own_qk_norm
 from runtime.store.folder import read_record, read_run_settings, saved_step
 from runtime.store.metrics import Line, read_log, series
 from runtime.store.tensors import read_metadata
@@ -140,13 +140,16 @@ def read_result(folder: Path) -> Result:
         )
     if "diverged" not in record:
         _check_log(folder, lines, settings.steps)
-    values = {MODEL_CODE: UNRECORDED} | settings.shown() | dict.fromkeys(ADDED)
+    values = {MODEL_CODE: UNRECORDED} | settings.shown()
+    values |= {name: getattr(Settings, name) for name in ADDED}  # unless its record has them
     with suppress(OSError, ValueError):  # The run may have no copy of it.
         values[MODEL_CODE] = code_digest((folder / MODEL_CODE).read_text("utf-8"))
     # The run's code may have had other settings than this code has.
     theirs = {name: value for name, value in record["settings"].items() if name not in values}
     for name, value in (theirs | record["added_settings"]).items():
         values[name] = tuple(value) if isinstance(value, list) else value
+    if has_own_qk_norm(record["added_settings"]):
+        values["qk_norm"] = "an edit's own"
     values[TRAINING_CODE] = record["training_code"]
     values[INIT_WEIGHTS] = record.get("init_weights")
     values["optimizer"] = record["optimizer"] or values["optimizer"]  # An edit may have its own.

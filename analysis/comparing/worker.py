@@ -69,6 +69,7 @@ def main() -> None:
             if not isinstance(error, OSError) and type(error).__name__ != "UserError":
                 raise
             answer(error=str(error))
+        gc.freeze()  # What is left is the libraries', and searching it again would slow every run.
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Checkpoints, which are transformers folders: finding, reading and writing them."""
 
-import inspect
 import json
 import math
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,36 +23,23 @@ from common.files import (
     write_whole,
 )
 from common.messages import UserError, few, note
-from configs.settings import ADDED, Settings, convert_types, flag
+from configs.settings import ADDED, Settings, flag
 from data.borrowing import borrow_named
 from data.hub import download
 from data.overlap import Sketch
 from data.published import read_tokenizer
 from data.starting import with_start, without_start
 from data.tokenizer import CONFIG, FILES, OwnTokenizer, Tokenizer
-from model import FFNS, Llama, ModelConfig
+from model import Llama, ModelConfig
 from runtime import checks
 from runtime.memory import check_fit
+from runtime.store.architectures import EDITED, SHAPE, read_config_json, to_config_json
+from runtime.store.card import write_card
+from runtime.store.carried import TRUST, files_to_carry, run_carried
 from runtime.store.earlier.files import restore_prompt_start
 from runtime.store.tensors import read_tensors, save_tensors
 
-FORMAT_VERSION = 1
-MODEL_SOURCE = Path(inspect.getfile(Llama)).read_text("utf-8-sig")  # The user may go on editing.
 WEIGHTS = "model.safetensors"
-EDITED = "nanoglu"  # the model_type of a model that only its own model.py computes
-SHAPE = "ffn", "dim", "layers", "heads", "kv_heads", "ffn_dim", "tie_embeddings", "rope_theta"
-NAMES = {  # ModelConfig's fields, as config.json calls them
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "context": "max_position_embeddings",
-    "ffn_dim": "intermediate_size",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
 
 
 @dataclass(frozen=True)
@@ -61,12 +48,14 @@ class Checkpoint:
     config: ModelConfig
     tokenizer: Tokenizer
     stored: dict[str, Any] = field(compare=False, repr=False)  # its config.json
+    code: ModuleType | None = None  # with --trust-code, the model.py that it carries
 
     @classmethod
-    def open(cls, name: str | Path) -> "Checkpoint":
+    def open(cls, name: str | Path, trust_code: bool = False) -> "Checkpoint":
         """`name` is a run (meaning its best/), a checkpoint folder or a Hub name."""
-        folder = locate(str(name))
-        config, stored = _read_config(folder)
+        folder = locate(str(name), trust_code)
+        code = run_carried(folder) if trust_code else None
+        config, stored = read_config_json(folder, code) if code else read_config_json(folder)
         with parsing(folder / "config.json"):
             eos, bos = stored.get("eos_token_id"), stored.get("bos_token_id")
             # It may be one id or a list. transformers takes 2 for a Llama that names none.
@@ -80,7 +69,7 @@ class Checkpoint:
         tokenizer.other_ends = ends
         tokenizer.uses_bos, tokenizer.opening = bool(start.get("begins")), start.get("opening")
         restore_prompt_start(tokenizer, stored, folder)
-        return cls(folder, config, tokenizer, stored)
+        return cls(folder, config, tokenizer, stored, code)
 
     def load(
         self,
@@ -99,6 +88,9 @@ class Checkpoint:
         if shape.dim * (shape.vocab_size + shape.layers * (shape.dim + shape.width)) > 20 * size:
             raise UserError(f"{self.folder}: its weights are truncated, or its config.json damaged")
         check_fit(2 * size, device, "the model is too large for this machine")
+        name = self.stored.get("architectures", ["Llama"])[0]
+        if self.code:
+            model_class = getattr(self.code, name, self.code.Llama)
         with checks.seeded(seed):
             model = model_class(replace(self.config, **changes), seed if allow_edits else None)
         problems, metadata = self._fill(model)
@@ -112,12 +104,13 @@ class Checkpoint:
             problems = ["the code gives other logits"]
         # Between two Llamas, a difference means damage, or an architecture that we lack.
         if problems and not (allow_edits and edited):
-            name = self.stored.get("architectures", ["Llama"])[0]
-            advice = "Open it with the model.py that trained it, which its run keeps"
+            advice = "Open it with the model.py that trained it"
+            if edited and not self.code:
+                advice = TRUST
             if self.stored["model_type"] == EDITED and name != "Llama":
-                advice += f", as in nanoglu.load(..., model={name})"
+                advice += f". Your own class goes as in nanoglu.load(..., model={name})"
             if edited:
-                advice += ". Or give sample.py or eval.py --allow-edits, or train.py --init-from"
+                advice += ". To run it under today's code, give --allow-edits or --init-from"
             raise UserError(
                 f"{self.folder} is not the model that model.py and its config.json describe: "
                 f"{problems[0]}. {advice}"
@@ -183,7 +176,7 @@ def named_tokenizer(settings: Settings) -> Tokenizer | None:
     return borrow_named(settings.tokenizer) or Checkpoint.open(settings.tokenizer).tokenizer
 
 
-def locate(name: str) -> Path:
+def locate(name: str, trust_code: bool = False) -> Path:
     path = Path(name).expanduser()
     for folder in path, path / BEST, path / LAST:
         if (folder / "config.json").is_file() or (folder != path and folder.is_dir()):
@@ -192,8 +185,10 @@ def locate(name: str) -> Path:
         raise UserError(f"{name} holds no checkpoint: no config.json, best/ or last/")
     if not is_hub_name(name):
         raise UserError(f"{name}: no such run or checkpoint folder")
-    _read_config(download(name, "config.json"))  # It may refuse before any weights are fetched.
-    return download(name, "config.json", "model*.safetensors", f"{WEIGHTS}.index.json", *FILES)
+    if not trust_code:  # It may refuse before any weights are fetched.
+        read_config_json(download(name, "config.json"))
+    weights = "model*.safetensors", f"{WEIGHTS}.index.json"
+    return download(name, "config.json", "model.py", SKETCH, *weights, *FILES)
 
 
 def _read_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
@@ -207,98 +202,6 @@ def _read_tokenizer(folder: Path, bos: int, eos: int) -> Tokenizer:
     if "tokenizer.json" in files:
         files["tokenizer.json"] = without_start(files["tokenizer.json"])
     return read_tokenizer(folder, files, bos, eos)
-
-
-def _read_config(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
-    """It refuses, by name, whatever model.py would not compute exactly."""
-    stored = read_json(path := folder / "config.json")
-    try:
-        with parsing(path):
-            return _from_transformers(stored), stored
-    except UserError as error:
-        raise error if error.__cause__ else UserError(f"{path}: {error}") from None
-
-
-def _from_transformers(stored: dict[str, Any]) -> ModelConfig:
-    if (version := stored.get("nanoglu_format_version", 0)) > FORMAT_VERSION:
-        raise UserError(f"its format version {version} is newer than this nanoglu's; upgrade")
-    if (family := stored.get("model_type")) not in ("llama", "arcee", EDITED):
-        raise UserError(f"model_type {family} is not supported, only llama and arcee")
-    gated, rope = family == "llama", stored.get("rope_parameters") or {}
-    given = {  # These are transformers' defaults.
-        "hidden_act": "silu" if gated else "relu2",
-        "num_key_value_heads": stored["num_attention_heads"],
-        "max_position_embeddings": 2048 if gated else 4096,
-        "tie_word_embeddings": False,
-        "rope_theta": 10_000.0,
-        "rms_norm_eps": 1e-6 if gated else 1e-5,
-    } | {name: value for name, value in (stored | rope).items() if value is not None}
-    # A field that model.py no longer has is ignored. `load` refuses if the logits depended on it.
-    own = {n: v for n, v in stored.get("nanoglu_config", {}).items() if n in (*SHAPE, *ADDED)}
-    values = {ours: given[theirs] for ours, theirs in NAMES.items()} | own
-    if family != EDITED:
-        act = "silu" if given["hidden_act"] == "swish" else given["hidden_act"]
-        rows = [
-            name for name, row in FFNS.items() if isinstance(row, tuple) and row[1:] == (gated, act)
-        ]
-        if not rows:
-            raise UserError(f"hidden_act {act} is not supported: model.py has no such row in FFNS")
-        values["ffn"] = values["ffn"] if values.get("ffn") in rows else rows[0]
-    elif values["ffn"] not in FFNS:
-        raise UserError(f"model.py has no FFN called {values['ffn']}; its run has a copy that does")
-    values = {"norm_eps": float(values.pop("norm_eps"))} | convert_types(values, "it is damaged")
-    Settings(**values).check()
-    config = ModelConfig(**values)
-    supported: dict[str, Any] = dict.fromkeys(
-        ["rope_scaling", "quantization_config", "attention_bias", "mlp_bias"], False
-    )
-    supported |= {"rope_type": "default", "partial_rotary_factor": 1, "head_dim": config.head_dim}
-    for name, value in supported.items():
-        if given.get(name, value) != value:
-            raise UserError(f"{name} = {json.dumps(given[name])} is not supported")
-    return config
-
-
-def _to_transformers(model: Llama, tokenizer: Tokenizer) -> dict[str, Any]:
-    """config.json, which names a published architecture only if the model computes it."""
-    config = model.config
-    own = {
-        f.name: getattr(config, f.name) for f in fields(config) if f.name not in (*NAMES, "dropout")
-    }
-    if config.ffn_dim not in (None, config.width):
-        own["ffn_dim"] = config.ffn_dim
-    # This hidden_act also stops LlamaForCausalLM, which takes any model_type with a warning.
-    kind = type(model).__name__, EDITED, "see the run's model.py"
-    if checks.is_llama(model):
-        family = "Llama" if config.gated else "Arcee"  # Arcee is Llama without the gate.
-        kind = f"{family}ForCausalLM", family.lower(), FFNS[config.ffn].hidden_act
-    return {
-        "architectures": [kind[0]],
-        "model_type": kind[1],
-        "hidden_act": kind[2],
-        **{theirs: getattr(config, ours) for ours, theirs in NAMES.items()},
-        "intermediate_size": config.width,
-        "bos_token_id": tokenizer.bos,
-        "eos_token_id": tokenizer.ends if tokenizer.ends[1:] else tokenizer.eos,
-        "dtype": "float32",
-        "nanoglu_format_version": FORMAT_VERSION,
-        "nanoglu_config": own,
-        "nanoglu_prompts": {"begins": tokenizer.uses_bos, "opening": tokenizer.opening},
-    }
-
-
-def source_of(model_class: type[Llama]) -> str:
-    """model.py, followed by the subclasses that lead to `model_class`."""
-    parts = [MODEL_SOURCE]
-    for subclass in reversed(model_class.__mro__):
-        if subclass in Llama.__mro__:
-            continue
-        text = f"class {subclass.__name__}: pass  # Python kept no source for it.\n"
-        with suppress(OSError, TypeError):
-            text = inspect.getsource(subclass)
-        # A class from inside a function is indented, and needs a block around it to parse.
-        parts.append(text if text[0].strip() else f"if True:\n{text}")
-    return "\n\n".join(parts)
 
 
 def _some_logits(model: Llama) -> Tensor:
@@ -323,6 +226,7 @@ def save(
     metadata: dict[str, Any],
     state: tuple[dict[str, Tensor], dict[str, Any]] | None = None,
     sketch: Sketch | None = None,
+    parent_type: str | None = None,
 ) -> None:
     """Whenever the process dies, the folder holds a whole checkpoint.
 
@@ -332,7 +236,7 @@ def save(
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
     if target != folder:
         target.mkdir(exist_ok=True)
-        config, files = _to_transformers(model, tokenizer), dict(tokenizer.files)
+        config, files = to_config_json(model, tokenizer, parent_type), dict(tokenizer.files)
         names = tokenizer.stored(CONFIG)  # transformers needs a pad token for a batch.
         names["pad_token"] = names.get("pad_token") or names.get("eos_token")
         files[CONFIG] = json.dumps(names, indent=2).encode()
@@ -340,13 +244,13 @@ def save(
             files["tokenizer.json"] = with_start(tokenizer, tokenizer.before_prompts)
         if sketch:
             files[SKETCH] = sketch.to_bytes()
-        if config["model_type"] == EDITED:  # It is for people to read. Nothing ever runs it.
-            files["model.py"] = source_of(type(model)).encode()
+        if config["model_type"] == EDITED:
+            files |= files_to_carry(model)
         files["config.json"] = (json.dumps(config, indent=2) + "\n").encode()
         for name, content in files.items():
             write_whole(target / name, content)
     metadata = metadata | {"companions": _companions(model.config, target)}
-    if read_json(target / "config.json").get("model_type") == EDITED:
+    if (stored := read_json(target / "config.json"))["model_type"] == EDITED:
         metadata["logits"] = _some_logits(model).tolist()
     if state:
         (target / "resume").mkdir(exist_ok=True)
@@ -356,5 +260,6 @@ def save(
         for stale in set(target.glob("resume/*.safetensors")) - {kept}:
             with suppress(PermissionError):  # The next save takes it.
                 stale.unlink()
+    write_card(target, model, stored, metadata)
     if target != folder:
         rename(target, folder)

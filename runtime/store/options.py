@@ -35,7 +35,7 @@ from runtime import finetuning, machine, trackers
 from runtime.optimizer import default_lr
 from runtime.sizing.planner import Planner
 from runtime.store.checkpoint import named_tokenizer
-from runtime.store.earlier.files import upgrade_config
+from runtime.store.earlier.files import refuse_own_qk_norm, upgrade_config
 from runtime.store.folder import read_run_settings
 
 # The flags, for parsing. A TypedDict comes back with only the keys that were typed.
@@ -58,6 +58,7 @@ def read_config(name: str) -> Values:
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name} is neither a file nor a preset ({listed(preset_names())})")
+    refuse_own_qk_norm(path, TYPES)
     return convert_types(upgrade_config(read_toml(path), path), path)
 
 
@@ -163,6 +164,7 @@ def _run_of(path: Path) -> Path:
 def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
     if flags.get("size") or flags.get("minutes"):
         raise UserError("--resume keeps what --size and --minutes chose; --steps extends a run")
+    refuse_own_qk_norm(run / CONFIG, TYPES)
     saved = replace(read_run_settings(run), origin=short(run / CONFIG))
     device = flags.get("device", saved.device if saved.device in machine.devices() else "auto")
     if machine.choose_device(device) != saved.device:  # These were chosen for the saved device.

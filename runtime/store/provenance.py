@@ -19,7 +19,8 @@ from common.code import code_digest
 from common.messages import ROOT, UserError, count, note
 from model import Llama
 from runtime.job import Job
-from runtime.store.checkpoint import Checkpoint, source_of
+from runtime.store.carried import source_of
+from runtime.store.checkpoint import Checkpoint
 from runtime.store.earlier.files import UNRECORDED
 from runtime.store.start import Start
 

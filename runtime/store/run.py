@@ -17,6 +17,7 @@ from runtime.job import Job
 from runtime.optimizer import Timetable, name_of, who_trains
 from runtime.shortcuts import as_scored
 from runtime.store import checkpoint, provenance
+from runtime.store.carried import source_of
 from runtime.store.checkpoint import WEIGHTS
 from runtime.store.earlier.files import restore_groups, upgrade_optimizer_state
 from runtime.store.folder import read_run_settings, write_record
@@ -45,6 +46,7 @@ class Run:
         self.model, self.optimizer = model, optimizer
         self.folder, self.on_exit, self.writes = start.folder, start.on_exit, job.rank == 0
         self.step = self.saved = start.step  # the step that it is at, and the one in last/
+        self.parent_type = start.checkpoint.stored["model_type"] if start.checkpoint else None
         self.best = start.best  # the step and the scores of best/
         self.timetable = Timetable(
             settings.steps, settings.warmup, settings.decay, settings.milestones
@@ -127,7 +129,7 @@ class Run:
             write_whole(self.folder / PARENTS, start.trained_on.to_bytes())
         write_whole(self.folder / CONFIG, self.settings.to_toml())
         cut_log(self.folder, self.step)
-        keep(self.folder / "model.py", checkpoint.source_of(type(self.model)))
+        keep(self.folder / "model.py", source_of(type(self.model)))
         if diff := provenance.commit_and_diff()[1]:
             keep(self.folder / "code.diff", diff)
 
@@ -161,14 +163,8 @@ class Run:
             if self.writes:
                 state = pack_state(self.optimizer, self.model) if to_resume else None
                 metadata = {"step": self.step} | metadata
-                checkpoint.save(
-                    self.folder / name,
-                    self.model,
-                    self.corpus.tokenizer,
-                    metadata,
-                    state,
-                    self.corpus.sketch,
-                )
+                parts = self.model, self.corpus.tokenizer, metadata, state
+                checkpoint.save(self.folder / name, *parts, self.corpus.sketch, self.parent_type)
 
     def save_if_best(self, scores: dict[str, float]) -> None:
         if scores["val_loss"] < self.best.get("val_loss", math.inf):

@@ -1,5 +1,6 @@
 """The files of earlier releases' runs, brought to today's form as they are read."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,30 @@ def restore_groups(optimizer: Any, model: Any, rest: dict[str, Any]) -> None:
     matrices["params"] = [p for p in matrices["params"] if p in linear]
     others["params"] = [p for p in model.parameters() if p in moved | set(others["params"])]
     optimizer.parts = {p: sizes for p, sizes in optimizer.parts.items() if p in linear}
+
+
+def has_own_qk_norm(values: dict[str, Any]) -> bool:
+    """The docs once had `qk_norm` as their example of an edit. That is not model.py's QK norm,
+    beside which `head_size` is always stored."""
+    return bool(values.get("qk_norm")) and "head_size" not in values
+
+
+def without_own_qk_norm(values: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """For a model.py with these fields."""
+    if has_own_qk_norm(values) and "head_size" in fields:
+        return values | {"qk_norm": False}
+    return values
+
+
+def refuse_own_qk_norm(config: Path, fields: Collection[str]) -> None:
+    """A stored run's config.toml must not repeat or resume it as another model."""
+    if config.with_name(RECORD).exists() and "head_size" in fields:
+        added = read_json(config.with_name(RECORD)).get("added_settings", {})
+        if has_own_qk_norm(added):
+            raise UserError(
+                f"the qk_norm of {config} is that of an edit, and not today's --qk-norm; train it "
+                f"with its own {config.with_name('model.py')}"
+            )
 
 
 def restore_prompt_start(tokenizer: Tokenizer, stored: dict[str, Any], checkpoint: Path) -> None:
