@@ -3,9 +3,10 @@
 from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -21,9 +22,10 @@ from data.batches import Tokens
 from data.corpus import Corpus, prepare
 from data.overlap import share_in
 from data.spelling import spelt
-from model import FFNS
-from runtime import machine
-from runtime.evaluation import score
+from model import FFNS, Llama
+from runtime import checks, machine
+from runtime.evaluation import ByPosition, score
+from runtime.memory import check_fit
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.folder import read_run_settings
 from runtime.store.lineage import corpus_of, run_of, trained_on
@@ -49,13 +51,14 @@ class Flags:
     max_bytes: int | None = None
     """Read no more than this much of --data."""
     context: int | None = None
-    """Tokens in a window. Without it, the run's context, or else the model's up to 2,048."""
+    """Tokens in a window. Without it, the run's context, or else the model's up to 2,048. It may be
+    above the one that the model was trained for."""
     device: Device = "auto"
     """auto takes the first of CUDA, MPS and CPU that is there."""
     precision: Precision = "auto"
     """auto is the run's precision for its own held-out text, and otherwise fp32."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Print JSON in place of a table."""
+    """Print JSON in place of a table, and add the loss by position."""
     trust_code: tyro.conf.FlagCreatePairsOff[bool] = False
     """Open it with the model.py that it carries. That runs its code on this machine."""
     allow_edits: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -92,8 +95,6 @@ def _settings(flags: Flags, opened: Checkpoint) -> Settings:
     replace(
         settings, ffn=next(iter(FFNS))
     ).check()  # Its FFN may be one that only its own code has.
-    if settings.context > opened.config.context:
-        raise UserError(f"--context can be at most the model's {opened.config.context}")
     return settings
 
 
@@ -108,7 +109,24 @@ def _corpus(flags: Flags, opened: Checkpoint, settings: Settings) -> tuple[Corpu
     return corpus, corpus.val
 
 
-def evaluate(flags: Flags) -> dict[str, float]:
+def _with_context(model: Llama, context: int) -> Llama:
+    """The same model with room for more positions, if its code allows that."""
+    config, device = model.config, checks.device_of(model)
+    # A window's logits and their logarithms, and attention's mask in its two forms.
+    needed = 4 * config.parameters + context * (10 * config.vocab_size + 7 * context)
+    check_fit(needed, device.type, "lower --context")
+    longer = type(model)(replace(config, context=context), None).to(device).eval()
+    with suppress(RuntimeError), checks.probing(model):  # A table of positions has another shape.
+        longer.load_state_dict(model.state_dict())
+        tokens = checks.some_tokens(model)
+        if checks.close(longer(tokens), model(tokens)):
+            return longer
+    raise UserError(
+        f"this model's code depends on its context, so --context can be at most {config.context}"
+    )
+
+
+def evaluate(flags: Flags) -> dict[str, Any]:
     device = machine.choose_device(flags.device)
     opened = Checkpoint.open(flags.model, flags.trust_code)
     settings = _settings(flags, opened)
@@ -119,7 +137,13 @@ def evaluate(flags: Flags) -> dict[str, float]:
     corpus, tokens = _corpus(flags, opened, settings)
     machine.tune_process(device)
     model = opened.load(device, allow_edits=flags.allow_edits)
-    scores = score(model, tokens, replace(settings, precision=precision))
+    if settings.context > model.config.context:
+        note(f"the model was trained for {model.config.context:,} positions")
+        model = _with_context(model, settings.context)
+    by_position = ByPosition(settings.context)
+    scores = score(model, tokens, replace(settings, precision=precision), by_position)
+    if flags.json:
+        scores["by_position"] = by_position.bands()
     if not flags.data:
         scores |= yardsticks(corpus)
     elif sketch := trained_on(opened):

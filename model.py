@@ -95,15 +95,6 @@ class ModelConfig:
     def parameters(self) -> int:
         return _count_parameters(self)
 
-    @property
-    def flops_per_token(self) -> int:
-        """The arithmetic of training on a token: 2 operations forward and 4 backward a weight."""
-        weights = self.parameters
-        if not self.tie_embeddings:  # The embedding is then only looked up, which is free.
-            weights -= self.vocab_size * self.dim
-        # In each layer, each head of a token also meets every position's key and value.
-        return 6 * (weights + 2 * self.layers * self.heads * self.context * self.head_dim)
-
 
 class Linear(nn.Linear):
     """nn.Linear without a bias, whose outputs have names.

@@ -134,7 +134,7 @@ def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, report
         if evaluating:
             run.save_if_best(scores)  # best/ is for sampling.
         if settings.keep_every and step % settings.keep_every == 0:
-            run.save(f"step-{step}", {})
+            run.save_with_state(f"step-{step}", scores)
         if saving:
             run.save_last(scores)  # last/ is for resuming.
         report(step, line)

@@ -30,10 +30,10 @@ def tidy(axes: "Axes", title: str, x_label: str, y_label: str = "") -> None:
     axes.grid(alpha=0.25)
 
 
-def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
+def save_figure(figure: "Figure", path: Path, dpi: int, kind: str = "png") -> None:
     with warnings.catch_warnings():  # a name in a script that the font lacks shows as boxes
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(path, dpi=dpi, format="png")
+        figure.savefig(path, dpi=dpi, format=kind)
 
 
 def plot_run(

@@ -13,7 +13,7 @@ from data.preview import Preview, preview
 from data.readers.download import Unreachable
 from model import ModelConfig
 from runtime import memory
-from runtime.shortcuts import as_scored
+from runtime.flops import count_without_weights
 from runtime.sizing import timing
 from runtime.store.checkpoint import Checkpoint, named_tokenizer
 from runtime.store.lineage import trained_on
@@ -55,7 +55,7 @@ def describe_dry_run(settings: Settings) -> str:
         settings = replace(settings, vocab_size=seen.vocab_size)
     settings = settings.within(seen.tokens if seen.whole else math.inf)
     config = settings.model_config()
-    tokens, flops = settings.tokens, as_scored(settings, config.vocab_size).flops_per_token
+    tokens, flops = settings.tokens, count_without_weights(settings)
     fixed, each = memory.memory_needed(settings, config)
     rows, size = memory.micro_batch_size(settings, config, 1, check=False), _gigabytes
     return (

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import platform
 import re
@@ -15,12 +16,15 @@ from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 
 from benchmarks.measure import table
 from common.messages import ROOT, UserError, command, note
 from configs.flags import parse
 from configs.settings import Device, Settings
 from runtime import machine, memory
+from runtime.flops import estimate_flops
+from runtime.job import side_groups
 from runtime.store.architectures import NAMES
 from runtime.store.folder import read_record
 from runtime.store.options import choose_settings, parse_given
@@ -29,7 +33,7 @@ from train import train
 
 SMALL = "--dim 48 --layers 1 --context 32 --batch-size 4 --vocab-size 400 --max-bytes 100000"
 # The seconds after the start by which each part must end, so that time left over is passed on.
-PARTS = {"tests": 240, "ours": 380, "theirs": 470}
+PARTS = {"tests": 240, "ours": 380, "theirs": 470, "all": 600}
 TIMED = {"cuda": 8, "mps": 8, "cpu": 1}  # seconds of steps
 # What the profiler records when the host waits for a result.
 WAITS = {"cudaStreamSynchronize", "cudaEventSynchronize"}
@@ -37,7 +41,7 @@ WAITS = {"cudaStreamSynchronize", "cudaEventSynchronize"}
 
 @dataclass(frozen=True)
 class Flags:
-    """Run the GPU tests and profile the 124M model beside transformers, within eight minutes."""
+    """Run the GPU tests and profile the 124M model beside transformers, within ten minutes."""
 
     device: Device = "auto"
     """auto takes CUDA or MPS. cpu runs the same code at a small size."""
@@ -54,7 +58,10 @@ def plan(device: str, run: Path) -> Settings:
         flags += " --compile on"
     settings, _ = choose_settings(parse_given([*flags.split(), "--out", str(run)]) | {"data": ()})
     rows = memory.micro_batch_size(settings, settings.model_config(), 1)
-    batch_size = settings.batch_size if machine.peak_flops(device) else rows
+    batch_size = settings.batch_size if (machine.peak_flops(device) or 0) > 3e14 else rows
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    rows = min(rows, math.ceil(batch_size / processes))
+    batch_size = math.ceil(batch_size / processes / rows) * processes * rows
     return replace(settings, batch_size=batch_size, micro_batch_size=rows)
 
 
@@ -66,7 +73,10 @@ class Clock:
 
     def __call__(self, step: int, first: int = 3) -> None:
         settings, now = self.settings, time.perf_counter()
-        if step == first or (step > first + 1 and now > self.start + TIMED[settings.device]):
+        is_over = torch.tensor([now > self.start + TIMED[settings.device]], dtype=torch.int32)
+        if dist.is_initialized():  # All processes must end at the same step.
+            dist.all_reduce(is_over, group=side_groups()["step"])
+        if step == first or (step > first + 1 and is_over):
             torch.get_device_module(settings.device).synchronize()
             took, self.start = time.perf_counter() - self.start, time.perf_counter()
             if step > first:
@@ -100,10 +110,10 @@ def ours(run: Path, device: str) -> dict[str, Any]:
     }
     fused = (e.key for e in events if re.match(r"aten::_scaled_dot_product_\w+", e.key))
     costliest, whole = sorted(costs, key=costs.__getitem__)[::-1][:10], sum(costs.values()) or 1
-    config = settings.model_config(vocab_size=read_record(run)["vocab_size"])
+    record = read_record(run)
     return clock.figures | {
-        "flops_per_token": config.flops_per_token,
-        "parameters": f"{config.parameters:,}",
+        "flops_per_token": record["flops_per_token"],
+        "parameters": f"{record['parameters']:,}",
         "batch": f"{settings.batch_size} sequences, {settings.micro_batch_size} at a time",
         "attention": ", ".join(sorted(fused)) or "no fused kernel",
         "graph breaks": sum(counters["graph_break"].values()),
@@ -133,11 +143,25 @@ def theirs(run: Path, device: str) -> dict[str, Any]:
             optimizer.step()
             optimizer.zero_grad()
             clock(step)
-    return clock.figures | {"flops_per_token": config.flops_per_token}
+    return clock.figures | {"flops_per_token": estimate_flops(config)}
 
 
 def count_gpus(device: str) -> int:
     return torch.cuda.device_count() if device == "cuda" else 0
+
+
+def processes_for(device: str) -> int:
+    return 2 if device == "cpu" else count_gpus(device)
+
+
+def measure(part: str, device: str, run: str) -> None:
+    """What a part's process does."""
+    figures = (theirs if part == "theirs" else ours)(Path(run), device)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(figures), flush=True)
+    if part == "all":
+        dist.barrier(side_groups()["step"])
+        os._exit(0)  # NCCL can block in its teardown.
 
 
 def untested(device: str) -> list[str]:
@@ -153,11 +177,11 @@ def untested(device: str) -> list[str]:
 
 def run_part(part: str, device: str, folder: Path, seconds: float) -> tuple[bool, str]:
     """In a process of its own, so that a crash or a hang still leaves a report."""
-    call = (
-        "import json, pathlib, sys; from benchmarks import gpu_check; "
-        f"print(json.dumps(gpu_check.{part}(pathlib.Path(sys.argv[1]), {device!r})))"
-    )
-    arguments = ["-c", call, str(folder / "run")]
+    call = "import sys; from benchmarks import gpu_check; gpu_check.measure(*sys.argv[1:])"
+    arguments = ["-c", call, part, device, str(folder / f"run-{part}")]
+    if part == "all":
+        launcher = f"-m torch.distributed.run --standalone --nproc_per_node {processes_for(device)}"
+        arguments = [*launcher.split(), "--no-python", sys.executable, *arguments]
     if part == "tests":
         arguments = [
             "-m",
@@ -197,18 +221,14 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
             sections.append(
                 f"{part}: {'passed' if worked else 'FAILED'}\n\n{output.strip()[-6000:]}"
             )
-    peak = machine.peak_flops(device)
-    lines = [
-        [
-            {"ours": "nanoglu, Muon", "theirs": "transformers, AdamW"}[part],
-            f"{row['tokens_per_s']:,.0f}",
-            f"{row['tokens_per_s'] * row['flops_per_token'] / peak:.1%}"
-            if peak
-            else "unknown peak",
-            f"{row['peak_mb']:,.0f}" if row["peak_mb"] else "",
-        ]
-        for part, row in rows.items()
-    ]
+    peak, processes, lines = machine.peak_flops(device), processes_for(device), []
+    names = {"ours": "nanoglu, Muon", "theirs": "transformers, AdamW"}
+    names["all"] = f"nanoglu, {processes} processes"
+    for part, row in rows.items():
+        flops = row["tokens_per_s"] * row["flops_per_token"] / (processes if part == "all" else 1)
+        mfu = f"{flops / peak:.1%}" if peak else "unknown peak"
+        megabytes = f"{row['peak_mb']:,.0f}" if row["peak_mb"] else ""
+        lines.append([names[part], f"{row['tokens_per_s']:,.0f}", mfu, megabytes])
     sections.append(table(["training", "tokens a second", "MFU", "peak MB"], *lines))
     if our := rows.get("ours"):
         findings = "parameters", "batch", "attention", "graph breaks", "recompilations"
@@ -216,6 +236,9 @@ def describe(outputs: dict[str, tuple[bool, str]], device: str) -> list[str]:
         if "theirs" in rows:
             ratio = our["tokens_per_s"] / rows["theirs"]["tokens_per_s"]
             said.append(f"speed: {ratio:.2f} times that of transformers")
+        if "all" in rows:
+            ratio = rows["all"]["tokens_per_s"] / our["tokens_per_s"]
+            said.append(f"{processes} processes: {ratio:.2f} times the speed of one")
         kernels = ([name, f"{share:.1%}"] for name, share in our["kernels"])
         sections += ["\n".join(said), table(["the costliest kernels", "of the time"], *kernels)]
     return sections
@@ -233,6 +256,8 @@ def main(argv: list[str]) -> None:
     outputs, patience = {}, 3 if device == "cpu" else 1  # a slow CPU compiles slowly
     with TemporaryDirectory() as folder:
         for part, end in PARTS.items():
+            if part == "all" and processes_for(device) < 2:
+                continue
             note(f"running: {part}")
             outputs[part] = run_part(
                 part, flags.device, Path(folder), start + end * patience - time.monotonic()

@@ -1,5 +1,7 @@
 """Training and decoding speed, beside transformers on the same shape: `make bench`."""
 
+from runtime.flops import estimate_flops
+
 from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import json
@@ -69,7 +71,7 @@ def training_row(run: Path, tokens_per_s: float) -> Row:
     return {
         "tokens_per_s": tokens_per_s,
         "parameters": config.parameters,
-        "flops_per_s": tokens_per_s * config.flops_per_token,
+        "flops_per_s": tokens_per_s * estimate_flops(config),
         "peak_mb": torch.cuda.max_memory_allocated() / 1e6 if on_gpu else peak_megabytes(),
     }
 

@@ -34,9 +34,13 @@ class UserError(Exception):
 
 def note(text: str) -> None:
     """Write a line to stderr, above any progress bar, once for the whole job."""
+    if os.environ.get("RANK", "0") == "0":
+        _write(text)
+
+
+def _write(text: str) -> None:
     try:
-        if os.environ.get("RANK", "0") == "0":
-            tqdm.write(printable(text), file=sys.stderr)
+        tqdm.write(printable(text), file=sys.stderr)
     except OSError:  # Ctrl-C also ends the `tee` in `train.py 2>&1 | tee log`. The run must save.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
@@ -53,14 +57,15 @@ class _Lines(tqdm):
         self.shown = self.shown or time.monotonic()
         if msg is None and time.monotonic() - self.shown > 10:
             self.shown = time.monotonic()
-            note(str(self))
+            _write(str(self))
 
     def clear(self, nolock: bool = False) -> None:
         pass
 
 
 def progress(label: str, total: int | None, unit: str, **options: Any) -> tqdm:
-    options |= {"disable": os.environ.get("RANK", "0") != "0", "leave": False, "smoothing": 0}
+    """Each machine's first process shows it."""
+    options |= {"disable": os.environ.get("LOCAL_RANK", "0") != "0", "leave": False, "smoothing": 0}
     if sys.stderr.isatty():
         return tqdm(desc=label, total=total, unit=unit, dynamic_ncols=True, **options)
     return _Lines(desc=label, total=total, unit=unit, ncols=0, **options)

@@ -165,7 +165,7 @@ class Settings(ModelConfig):
     save_every: int = limited(200, least=1)
     """Steps between saves of last/."""
     keep_every: int | None = limited(None, least=1)
-    """Also keep a checkpoint every this many steps, as step-N/."""
+    """Also keep a checkpoint every this many steps, as step-N/. A branch can go on from one."""
     log_with: tuple[str, ...] = ()
     """Trackers of accelerate to log to as well, such as wandb."""
     dry_run: bool = False
@@ -176,6 +176,7 @@ class Settings(ModelConfig):
     """Train an edited model even though a position can see the tokens after it."""
 
     origin: str = field(default="", compare=False)  # Where the values are from. It is no flag.
+    branch_of: str = field(default="", compare=False)  # The step-N/ of --resume with --out.
 
     def __post_init__(self) -> None:
         """However a URL has come here, its secrets go no further."""
@@ -291,7 +292,7 @@ class Settings(ModelConfig):
 
 
 TYPES = typing.get_type_hints(Settings)
-del TYPES["norm_eps"], TYPES["origin"]
+del TYPES["norm_eps"], TYPES["origin"], TYPES["branch_of"]
 ADDED = [name for name in TYPES if name not in Settings.__annotations__]  # in model.py alone
 # Groups of settings, by what they decide.
 TRAINING_TEXT = {"data", "text_field", "split_on", "keep_marker", "encoding", "max_bytes"}
@@ -301,6 +302,9 @@ NEUTRAL = {"out", "log_every", "eval_every", "save_every", "keep_every", "log_wi
 NEUTRAL |= {"prepare_only", "allow_future", "micro_batch_size", "min_evals"}
 # A resume may change these. The text's settings are checked through the text that they lead to.
 CHANGEABLE = TEXT | NEUTRAL | {"steps", "minutes", "milestones", "device", "precision", "compile"}
+# A branch may change these too.
+OPTIMIZING = {"optimizer", "lr", "embed_lr_share", "momentum", "weight_decay", "clip"}
+OPTIMIZING |= {"steps", "warmup", "decay", "milestones"}
 
 
 def check_limits(values: Any) -> None:

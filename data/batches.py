@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,18 @@ class Tokens:
 
     def __del__(self) -> None:
         self.file.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sent to another process of this machine, it opens its file again."""
+        state = dict(vars(self))
+        if "file" in state:
+            state["file"] = Path(self.file.name)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "file" in state:
+            self.file = state["file"].open("rb", buffering=0)
 
     def read(self, start: int, count: int) -> Ids:
         """`count` ids from `start` on, going round from the file's end to its beginning."""

@@ -68,17 +68,31 @@ class Loaded:
         how = _sampling(prompt, max_new_tokens=max_new_tokens, **flags)
         return prompt + "".join(text for _, text in stream(self.model, self.tokenizer, how))
 
-    def score(self, text: str) -> dict[str, float]:
-        """The figures of eval.py for one document, which follows the start token."""
+    def score(self, text: str | list[str], per_token: bool = False) -> Any:
+        """The figures of eval.py for a document after the start token. A list gives a list.
+
+        `per_token` adds its `token_ids`, and the loss of each as `token_losses`.
+        """
+        if not isinstance(text, str):
+            return [self.score(one, per_token) for one in text]
         if not text:
             raise UserError("there is no text to score")
         settings = Settings(context=min(self.model.config.context, 2048), precision="fp32")
+        losses: list[float] = []
+
+        def keep(batch: Any, is_scored: Any) -> None:
+            losses.extend(batch[is_scored].tolist())
+
         with TemporaryDirectory() as folder:
             (source := Path(folder, "text")).write_bytes(BOUNDARY + text.encode())
             tokenize(source, self.tokenizer, ids := Path(folder, "ids"))
             tokens = Tokens(ids, self.tokenizer.size, describe(source))
             with tokens.file:
-                return score(self.model, tokens, settings)
+                scores = score(self.model, tokens, settings, keep)
+                if per_token:
+                    scores["token_ids"] = tokens.read(1, tokens.scored).tolist()
+                    scores["token_losses"] = losses
+                return scores
 
     def chat(self, messages: str | list[dict[str, str]], **how: Any) -> str:
         """The answer to a question, or to messages with a role and a content each."""
@@ -210,7 +224,9 @@ def _leaving_no_trace() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=warns)
         torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
-        torch.backends.cuda.matmul.fp32_precision = precision
+        if precision == "none":  # It was not the caller's, so training may have turned TF32 on.
+            torch.backends.cuda.matmul.allow_tf32 = False
+            torch.backends.cuda.matmul.fp32_precision = precision
         torch.set_num_threads(threads)
         for state, values in kept:
             for name in state.keys() - values.keys():

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from common.messages import UserError, is_out_of_memory, note_once
 from configs.settings import Settings, later_fields
@@ -66,7 +65,7 @@ def _differs(ours: Tensor, theirs: Tensor) -> Tensor:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Random numbers follow from `seed` in this block, and go on as before after it."""
-    if device and device.type != "cpu":
+    if device and device.type not in ("cpu", "meta"):
         with torch.random.fork_rng([device], device_type=device.type):
             torch.manual_seed(seed)
             yield
@@ -77,8 +76,8 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """In eval mode and full fp32, leaving no trace in the model or in torch's random numbers."""
+def probing(model: nn.Module, training: bool = False) -> Iterator[None]:
+    """In full fp32, leaving no trace in the model or in torch's random numbers."""
     device, modes = device_of(model), {module: module.training for module in model.modules()}
     # On a GPU, matmuls and cuDNN each have a switch for TF32, whose error is about 1e-3.
     backends: Any = torch.backends
@@ -88,17 +87,23 @@ def probing(model: nn.Module) -> Iterator[None]:
     mixed = {}
     if "_original_forward" in vars(model):
         mixed["forward"] = vars(model).pop("forward")
+    # Training may update running statistics.
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if training}
+    kind = "cpu" if device.type == "meta" else device.type
     try:
         for switch in switches:
             switch.fp32_precision = "ieee"
-        model.eval()
-        with torch.no_grad(), seeded(0, device), torch.autocast(device.type, enabled=False):
+        model.train(training)
+        with torch.no_grad(), seeded(0, device), torch.autocast(kind, enabled=False):
             yield
     finally:
         for switch, precision in precisions.items():
             switch.fp32_precision = precision
         for module, mode in modes.items():
             module.training = mode
+        for name, buffer in model.named_buffers():
+            if name in buffers:
+                buffer.detach().copy_(buffers[name])
         vars(model).update(mixed)
 
 
@@ -120,15 +125,19 @@ def random_weights(model: nn.Module, gain: float = 1.0) -> Iterator[None]:
 
 def narrow(model: Llama) -> Llama:
     """A narrow model of the same code, for which a long text is cheap, or else the model itself."""
+    return narrow_of(type(model), model.config) or model
+
+
+def narrow_of(model_class: type[Llama], config: ModelConfig) -> Llama | None:
     with suppress(Exception), seeded(0), torch.inference_mode(False):  # It may fit one size only.
-        config = replace(model.config, **NARROW)
+        config = replace(config, **NARROW)
         if later_fields(config)[0]:
             config = replace(config, head_size=8)
-        small = type(model)(config, None)
+        small = model_class(config, None)
         with probing(small):
             small(some_tokens(small, 8))
         return small
-    return model
+    return None
 
 
 class _WithoutDropout(torch.overrides.TorchFunctionMode):
@@ -163,12 +172,8 @@ def check_causal(model: Llama, context: int) -> None:
     """Change a text from some position on. The logits before it must stay as they are."""
 
     def logits(tokens: Tensor, training: bool) -> Tensor:
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        with probing(model), _WithoutDropout():
-            result = model.train(training)(tokens)[-1]
-            for name, buffer in model.named_buffers():  # Training may update running statistics.
-                buffer.copy_(buffers.get(name, buffer))
-        return result
+        with probing(model, training), _WithoutDropout():
+            return model(tokens)[-1]
 
     tokens = some_tokens(model, min(context, MAX_POSITIONS), rows=2)
     length = tokens.shape[1]
@@ -189,20 +194,6 @@ def check_causal(model: Llama, context: int) -> None:
                         f"position {cut} on (counting from 0). Mend model.py, or train it anyway "
                         "with --allow-future"
                     )
-
-
-def forward_flops(model: Llama, context: int) -> int:
-    """The arithmetic of a token's forward pass, as torch counts it on one sequence."""
-
-    def attention(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
-        return 2 * q[:-1].numel() * k[-2] * (q[-1] + v[-1])
-
-    # The counter knows the kernels of a GPU, but not that of a CPU.
-    on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
-    tokens = some_tokens(model, min(context, MAX_POSITIONS))
-    with probing(model), FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
-        model(tokens)
-    return counter.get_total_flops() // tokens.numel()
 
 
 def suits_cache(model: Llama, length: int) -> bool:

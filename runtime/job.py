@@ -91,7 +91,10 @@ class Job:
         # Any other model may leave a parameter out of a step, or change its buffers.
         other = self.size > 1 and not checks.is_llama(model)
         options = {"find_unused_parameters": other, "broadcast_buffers": other}
-        self.accelerator.ddp_handler = DistributedDataParallelKwargs(**options)
+        # torch.compile cuts the model at each bucket, so larger ones let it fuse more.
+        self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+            **options, bucket_cap_mb=100, gradient_as_bucket_view=True
+        )
         warnings.filterwarnings("ignore", ".*broadcast_buffers")  # accelerate lacks its new name.
         self.wrapped = self.accelerator.prepare_model(model)
         return self.wrapped, self.accelerator.prepare_optimizer(optimizer, device_placement=False)
@@ -171,3 +174,12 @@ class Job:
             if self.rank == 0:
                 answer = question()
         return self.gather(answer)[0]
+
+    def ask_each_machine(self, question: Callable[[], T]) -> T:
+        """Call a function in each machine's first process, and give the others there its answer."""
+        answer: Any = None
+        first = self.rank - self.accelerator.local_process_index
+        with self.together():
+            if self.rank == first:
+                answer = question()
+        return self.gather(answer)[first]

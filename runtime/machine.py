@@ -14,8 +14,11 @@ from common.files import cores
 from common.messages import UserError, note_once
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+# Dense 16-bit TFLOP/s with fp32 sums, from the makers' data sheets, by a pattern for the card's
+# name. The first that matches counts.
+PEAKS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H100": 989, "G?H200": 989, "B200": 2250}
+PEAKS |= {"A100": 312, "L40S": 362, "L4": 121, "V100": 125, "T4": 65}
+PEAKS |= {"RTX 3090$": 71, "RTX 4090$": 165, "RTX 5090$": 210}
 
 
 def devices() -> list[str]:
@@ -75,8 +78,10 @@ def tune_process(device: str) -> None:
             mallopt(trim_threshold, 2**31 - 1)
     if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
         torch.set_num_threads(min(cores(), torch.get_num_threads()))  # torch sees no quota.
-    if device == "cuda":
-        torch.backends.cuda.matmul.fp32_precision = "tf32"  # for what autocast leaves in fp32
+    # TF32 is for what autocast leaves in fp32. A caller's choice stands, by either of torch's two
+    # switches. This is the older one, which torch's own max-autotune still reads.
+    if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "none":
+        torch.backends.cuda.matmul.allow_tf32 = True
     # Compiled CPU code would add up the embedding's gradient in whatever order threads finish.
     torch.use_deterministic_algorithms(device == "cpu")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -84,7 +89,9 @@ def tune_process(device: str) -> None:
 
 def peak_flops(device: str) -> float | None:
     name = torch.cuda.get_device_name() if device == "cuda" else ""
-    peaks = (1e12 * peak for card, peak in PEAKS.items() if re.search(rf"{card}\b", name))
+    if "MIG" in name:  # It is a slice of the card.
+        return None
+    peaks = (1e12 * peak for card, peak in PEAKS.items() if re.search(rf"\b{card}\b", name))
     return next(peaks, None)
 
 

@@ -114,6 +114,16 @@ def make_optimizer(model: Any, settings: "Settings") -> torch.optim.Optimizer:
     )
 
 
+def take_new_settings(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+    """For a branch, once the trunk's state is loaded. `groups` are as they were before that."""
+    for group, own in zip(optimizer.param_groups, groups, strict=True):
+        group.update({name: own[name] for name in ("weight_decay", "momentum") if name in own})
+    if isinstance(optimizer, Muon):  # A matrix that changes its optimizer starts a new state.
+        for parameter, state in optimizer.state.items():
+            if ("momentum" in state) != (parameter in optimizer.parts):
+                state.clear()
+
+
 def orthogonalize(x: Tensor) -> Tensor:
     """Bring the singular values of each wide matrix in a batch close to 1 (Newton-Schulz)."""
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)

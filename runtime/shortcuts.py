@@ -30,7 +30,7 @@ class SampledSoftmax:
 
     def __init__(self, settings: Settings, text: Tokens, model: Llama, job: Job):
         self.settings, self.job = settings, job
-        self.is_on = settings.negatives > 0 and _takes_candidates(checks.narrow(model))
+        self.is_on = settings.negatives > 0 and takes_candidates(checks.narrow(model))
         if self.is_on:  # Common tokens hold most of the denominator, so they are drawn more often.
             counts = np.bincount(text.spread_sample(), minlength=model.config.vocab_size)
             self.weights = np.float_power(counts + 1, 0.75)
@@ -73,7 +73,7 @@ class SampledSoftmax:
         return [ids, -np.log(p).astype(np.float32), places]
 
 
-def _takes_candidates(model: Llama) -> bool:
+def takes_candidates(model: Llama) -> bool:
     """The whole vocabulary in another order must give the same loss as no candidates at all."""
     with (
         checks.probing(model),

@@ -34,5 +34,12 @@ def start(accelerator: Any, settings: Settings, folder: Path, stack: ExitStack) 
         raise UserError(
             f"--log-with {' '.join(settings.log_with)} cannot start: {error}"
         ) from error
-    for tracker in accelerator.trackers:
-        stack.callback(tracker.finish)
+
+    def finish(error_type: type[BaseException] | None, *_: object) -> None:
+        for tracker in accelerator.trackers:
+            if error_type and tracker.name == "wandb":  # Or it shows a diverged run as finished.
+                tracker.tracker.finish(exit_code=1)
+            else:
+                tracker.finish()
+
+    stack.push(finish)

@@ -37,6 +37,11 @@ def no_plot(monkeypatch):
     monkeypatch.setattr(Recorder, "plot", lambda self: None)
 
 
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("data.readers.patience.FIRST_PAUSE", 0)
+
+
 @pytest.fixture
 def clone(text):
     return Clone(text)

@@ -30,7 +30,7 @@ import compare
 import train as train_command
 from runtime.store.folder import read_run_settings
 
-QUICK = TINY, "--steps 6 --layers 1 --eval-every 3 --processes 1"
+QUICK = TINY, "--steps 6 --layers 1 --eval-every 3 --processes 1 --no-multiplier"
 
 
 def run(text, *flags):

@@ -61,7 +61,7 @@ def seen(monkeypatch):
         ("bf16", "--optimizer adamw"),
         pytest.param("fp16", "", marks=FP16.marks),
         ("auto", "--negatives 16 --embed-init 4.5"),
-        ("auto", "--context 160"),  # A GPU takes torch's attention kernel for it.
+        ("auto", "--context 160"),
         pytest.param("auto", "--compile on --negatives 16", marks=NOT_MPS),
     ],
 )
@@ -151,7 +151,7 @@ def test_a_process_on_every_gpu_matches_one_process(text):
 
 @torch.no_grad()
 def test_cached_logits_equal_the_cpus():
-    torch.backends.cuda.matmul.fp32_precision = "ieee"  # training leaves TF32 on
+    torch.set_float32_matmul_precision("highest")  # training leaves TF32 on
     model, tokens = random_model(), random_tokens(2, 40)
     expected, cache = model(tokens), KVCache(model.config, 2, 40, torch.device(DEVICE))
     parts = tokens.to(DEVICE).split([20, 1, 18, 1], 1)
@@ -161,14 +161,14 @@ def test_cached_logits_equal_the_cpus():
 
 
 def test_greedy_text_equals_the_cpus(trained, capsys, monkeypatch):
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    devices, show = [], sample.print_samples
+    torch.set_float32_matmul_precision("highest")
+    devices, show = [], sample.stream
 
     def watched(model, *arguments):
         devices.append(model.norm.weight.device.type)
-        show(model, *arguments)
+        return show(model, *arguments)
 
-    monkeypatch.setattr(sample, "print_samples", watched)
+    monkeypatch.setattr(sample, "stream", watched)
     for device in "cpu", DEVICE:
         sample.main(words(trained, "--temperature 0 --max-new-tokens 20 --device", device))
     out = capsys.readouterr().out

@@ -20,6 +20,7 @@ from model import (
     rotate,
 )
 from runtime.checks import is_llama, suits_cache
+from runtime.flops import estimate_flops
 
 REFERENCE = ModelConfig(vocab_size=4096, dim=288, layers=6, heads=6, kv_heads=2, context=256)
 
@@ -64,7 +65,7 @@ def test_worked_swiglu_example():
 
 def test_counts_at_the_reference_shape():
     assert REFERENCE.parameters == 6_491_808
-    assert REFERENCE.flops_per_token == 6 * 6_491_808 + 12 * 6 * 288 * 256
+    assert estimate_flops(REFERENCE) == 6 * 6_491_808 + 12 * 6 * 288 * 256
 
 
 @pytest.mark.parametrize("tied", [True, False])

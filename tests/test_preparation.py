@@ -41,7 +41,7 @@ def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypa
     monkeypatch.chdir("there")
     monkeypatch.setenv("NANOGLU_CACHE", "copy")
     resume(train("a.txt", "run", "--steps 2 --warmup 0 --decay 0"), "--steps 4")
-    assert read_record(Path("run")) == read_record(here) | {"extended": True}
+    assert read_record(Path("run")) | {"history": []} == read_record(here)
     assert "does not fit" in refusal(train, "a.txt", "other", "--vocab-size 500")
     for other in "b.txt", "elsewhere/a.txt":
         assert "no such file" in refusal(train, other, "other")
@@ -79,7 +79,9 @@ def answering(answer):
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body if self.command != "HEAD" else b"")
+
+        do_HEAD = do_POST = do_GET
 
     return serving(Handler)
 
@@ -112,7 +114,7 @@ def test_text_that_the_server_compresses_is_text(name):
 
 def test_a_server_that_is_not_ready_is_asked_again_and_its_excuse_is_no_text():
     def answer(request, number):
-        return (200, {}, TEXT.encode()) if number == 8 else (202, {}, b"Your file is on its way.")
+        return (200, {}, TEXT.encode()) if number == 30 else (202, {}, b"Your file is on its way.")
 
     with answering(answer) as url:
         with pytest.raises(UserError, match="202"):

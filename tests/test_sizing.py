@@ -31,6 +31,7 @@ import runtime.job
 import train as train_command
 from configs.settings import Settings
 from data.corpus import prepare
+from runtime.flops import estimate_flops
 from runtime.job import Job
 from runtime.optimizer import schedule
 from runtime.shortcuts import as_scored
@@ -80,7 +81,7 @@ def clock(monkeypatch):
     """A machine of 1 GFLOP/s."""
 
     def step_parts(settings, config, rows):
-        return config.flops_per_token / 1e9, 0.0
+        return estimate_flops(config) / 1e9, 0.0
 
     monkeypatch.setattr(timing, "step_parts", step_parts)
 
@@ -89,14 +90,14 @@ def clock(monkeypatch):
 def test_minutes_fill_the_time_with_a_model_that_grows_with_it(clock):
     short, long = (read_options(words("--max-bytes 3000000 --minutes", m))[0] for m in (60, 1000))
     for chosen, minutes in (short, 60), (long, 1000):
-        seconds = chosen.tokens * as_scored(chosen, chosen.vocab_size).flops_per_token / 1e9
+        seconds = chosen.tokens * estimate_flops(as_scored(chosen, chosen.vocab_size)) / 1e9
         assert seconds == pytest.approx(60 * minutes, rel=0.15)
     assert long.model_config().parameters > 2 * short.model_config().parameters
 
 
 def test_minutes_time_a_whole_batch_on_each_process_so_more_of_them_get_a_larger_model(monkeypatch):
     def step_parts(settings, config, rows):  # A call takes a second, however few its rows.
-        return 1 / (rows * config.context) * config.flops_per_token / 5e6, 0.0
+        return 1 / (rows * config.context) * estimate_flops(config) / 5e6, 0.0
 
     def size(processes):
         job = Job("cpu", "fp32")

@@ -269,7 +269,6 @@ def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")
 
-    monkeypatch.setattr(download, "BACKOFF", 0)
     with serving(Dropping) as url, pytest.raises(UserError, match="IncompleteRead"):
         documents(f"{url}/a.txt")
     with pytest.raises(UserError, match="refused"):

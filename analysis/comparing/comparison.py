@@ -8,7 +8,9 @@ from pathlib import Path
 from analysis import summary
 from analysis.comparing import pool
 from analysis.comparing.against import Against
+from analysis.comparing.budget import equalize, store_timings
 from analysis.comparing.judge import Judgement, check_metric, unfairness
+from analysis.comparing.listing import list_runs
 from analysis.comparing.live import is_as_in_files
 from analysis.comparing.planning import (
     Planned,
@@ -51,7 +53,7 @@ def report(judged: Judgement, out: Path, commands: Commands) -> Path:
             write_report(judged, cell.folder, commands, only=cell)
     print(write_report(judged, out, commands))
     names = file_names(out, judged.metric)
-    note(f"\n{names.report}, {names.results} and {names.plot} are in {short(out)}")
+    note(f"\n{listed(names[:-1])} and {names[-1]} are in {short(out)}")
     return out / names.results
 
 
@@ -62,11 +64,11 @@ def _command(words: list[str]) -> str:
 def _without_length(flags: Flags, given: Values) -> str:
     """The same command with nothing said of its steps, unless it is about them."""
     across, varied = across_specs(flags), vary_specs(flags)
-    if "minutes" in map(setting_of, across) or "steps" in map(setting_of, varied):
+    if {"minutes", "size"} & {*map(setting_of, across)} or "steps" in map(setting_of, varied):
         return ""
     own: Values = {
         name: getattr(flags, name)
-        for name in ("seeds", "lrs", "against", "within", "processes", "metric")
+        for name in ("seeds", "lrs", "against", "within", "processes", "metric", "equal")
     }
     own |= {"vary": tuple(varied), "across": tuple(s for s in across if setting_of(s) != "steps")}
     shared = {name: value for name, value in given.items() if name != "steps"}
@@ -96,6 +98,9 @@ def run_comparison(argv: list[str], models: tuple[type[Llama], ...] = ()) -> Pat
     A Python program gives its `models`. The command has none.
     """
     flags, rest = parse_known(Flags, argv)
+    if len(argv) == len(rest) == 1 and _holds_runs(Path(rest[0]).expanduser()):
+        print(list_runs(Path(rest[0]).expanduser()))
+        return None
     if rest and not rest[0].startswith("-"):
         return report_on_runs(rest, flags, argv)
     flags, given = replace(flags, models=models), parse_given(rest, preset="compare")
@@ -113,10 +118,15 @@ def run_comparison(argv: list[str], models: tuple[type[Llama], ...] = ()) -> Pat
         processes = stack.enter_context(closing(_make_pool(flags, planned)))
         for cell in planned:
             _try_out(cell, flags, processes, against, out)
+            if flags.equal:
+                equalize(cell, flags.equal, processes, out)
+            _warn_if_unfair(cell)
         out = choose_folder(flags, out, planned)
         for folder in {out, *(cell.folder for cell in planned)}:
             check_folder(folder)
         stack.enter_context(locked(out))
+        for cell in planned:
+            store_timings(cell, out)
         note(
             f"comparing {listed(planned[0].sides)} over {count(flags.seeds, 'seed')} in "
             f"{short(out)}, {processes.size} at a time"
@@ -134,6 +144,10 @@ def run_comparison(argv: list[str], models: tuple[type[Llama], ...] = ()) -> Pat
         if any(side.mark for cell in planned for side in cell.sides.values()):
             commands = Commands("")  # No command has that code.
         return report(Judgement(cells, flags.within, flags.metric), out, commands)
+
+
+def _holds_runs(folder: Path) -> bool:
+    return folder.is_dir() and not (folder / CONFIG).exists()
 
 
 def _show_dry_run(planned: list[Planned]) -> None:
@@ -172,6 +186,8 @@ def _try_out(
     check_metric(flags.metric or "val_loss", {name for line in lines.values() for name in line})
     asked = {*cell.given, *map(setting_of, vary_specs(flags))}
     cell.notes = drop_unfair_shortcuts(cell.sides, lines, asked)
+    if cell.notes and flags.equal == "flops":  # The full softmax has other FLOPs.
+        probe(processes, cell.sides)
     if against:
         # The baseline's runs stand beside the comparison's folder, where the next edit finds them.
         theirs = cell.sides[against.name]
@@ -182,6 +198,9 @@ def _try_out(
         theirs.folder = (
             out.parent / f"baseline-{short_digest(against.digest, deciding, inputs, rates)}"
         )
+
+
+def _warn_if_unfair(cell: Planned) -> None:
     sizes = [side.record["parameters"] for side in cell.sides.values()]
     epochs = max(s.settings.tokens / s.record["epoch_tokens"] for s in cell.sides.values())
     for line in *cell.notes, *(f"warning: {warning}" for warning in unfairness(sizes, epochs)):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from analysis.comparing.multiplier import Multiplier, multiplier_of
 from analysis.comparing.results import (
     INIT_WEIGHTS,
     SPEEDS,
@@ -15,7 +16,7 @@ from analysis.comparing.results import (
     differing_settings,
 )
 from analysis.comparing.statistics import ALPHA, LOOKS, Paired, holm, verdict_of
-from common.messages import UserError, few, listed
+from common.messages import UserError, few, listed, short
 from configs.settings import NEUTRAL, TRAINING_TEXT
 from runtime.store.earlier.files import UNRECORDED, mix_readings_of_conversations
 
@@ -38,6 +39,7 @@ class Gap:
     verdict: str = "cannot tell"
     interval: tuple[float, float] | None = None
     cost: str = ""  # such as "with 2.00 times the tokens"
+    multiplier: Multiplier | None = None
 
     @property
     def in_words(self) -> str:
@@ -55,6 +57,7 @@ class Trend:
     first: Cell
     last: Cell
     change: Gap
+    multipliers: tuple[Multiplier, Multiplier] | None = None  # in the first cell and in the last
 
 
 class Judgement:
@@ -102,6 +105,13 @@ class Judgement:
                 gap.remark = "early training"
             if gap.interval:
                 gap.cost = _unequal_cost(cell.variants[0].first, variant.first)
+            if gap.interval and self.is_loss and not failed:
+                gap.multiplier = multiplier_of(variant, cell.variants[0], gap.interval, self.metric)
+        for trend in self.trends:
+            ends = (self.gaps[c.name, trend.variant].multiplier for c in (trend.first, trend.last))
+            before, after = ends
+            if before and after:
+                trend.multipliers = before, after
         for change in changes:
             names = {"lower": "changes", "higher": "changes", UNDETECTED: "no detectable change"}
             change.verdict = names.get(change.verdict, change.verdict)
@@ -110,17 +120,21 @@ class Judgement:
         """A speed is the same late in training, but any other figure may not be."""
         return run.tokens_per_parameter < EARLY and self.metric not in SPEEDS
 
-    def _gap(self, baseline: Variant, variant: Variant) -> Gap:
-        differences = variant.finals(self.metric) - baseline.finals(self.metric)
+    def obstacle(self, baseline: Variant, variant: Variant) -> str:
+        """Why the figures of two variants do not compare, if they do not."""
         if self.metric in SPEEDS and not variant.timed:
-            return Gap(differences, "these runs were not timed in turns, as --vary and --ffn do")
-        too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
-        lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
-        unlogged = f"{listed(lacking)} logs no {self.metric}" if lacking else ""
+            return "these runs were not timed in turns, as --vary and --ffn do"
         tokenizers = {v.first.record["tokenizer"] for v in (baseline, variant)}
         if self.metric in ("val_loss", "train_loss") and len(tokenizers) > 1:
-            return Gap(differences, "the tokenizers differ, so only val_bpb compares")
-        return Gap(differences, _obstacle(baseline, variant) or unlogged or too_few)
+            return "the tokenizers differ, so only val_bpb compares"
+        lacking = [v.name for v in (baseline, variant) if not v.finals(self.metric)]
+        unlogged = f"{listed(lacking)} logs no {self.metric}" if lacking else ""
+        return _obstacle(baseline, variant) or unlogged
+
+    def _gap(self, baseline: Variant, variant: Variant) -> Gap:
+        differences = variant.finals(self.metric) - baseline.finals(self.metric)
+        too_few = {0: "no seed in common", 1: "one seed"}.get(len(differences), "")
+        return Gap(differences, self.obstacle(baseline, variant) or too_few)
 
     def _trends(self) -> Iterator[Trend]:
         """A number's largest value is set against its smallest, other values against the first."""
@@ -157,6 +171,9 @@ class Judgement:
             found.append(
                 "a variant has exactly the baseline's losses, so its change took no effect"
             )
+        for run in runs:
+            if run.record["history"]:
+                found.append(f"{short(run.folder)} was {run.settings['history']}")
         if any(run.settings.get("allow_future") for run in runs):
             found.append("with --allow-future, a lower loss may come from seeing the targets")
         for variant in others:
@@ -204,13 +221,7 @@ def _judge_within(gap: Gap, margin: float, alpha: float) -> None:
 def _unequal_cost(baseline: Result, run: Result) -> str:
     """How much more, or less, a variant has had to spend, if that is over 5%."""
     tokens = run.tokens / baseline.tokens
-    # A run of an earlier release did not count its FLOPs.
-    name = (
-        "forward_flops"
-        if all("forward_flops" in r.record for r in (run, baseline))
-        else "parameters"
-    )
-    compute = tokens * run.record[name] / baseline.record[name]
+    compute = run.flops / baseline.flops if run.flops and baseline.flops else tokens
     parts = []
     if abs(tokens - 1) > UNEQUAL:
         parts.append(f"{tokens:.2f} times the tokens")
@@ -250,11 +261,11 @@ def _other_start(baseline: Variant, variant: Variant) -> str:
         return ""
     found: dict[str, str] = {}
     for name, rms in ours.items():
-        short = _short(name)
-        if name not in theirs and not short.endswith("gate_proj"):
-            found.setdefault(short, f"{short} is its own, with RMS {rms:g}")
+        part = _short(name)
+        if name not in theirs and not part.endswith("gate_proj"):
+            found.setdefault(part, f"{part} is its own, with RMS {rms:g}")
         elif abs(rms - theirs.get(name, rms)) > 0.1 * max(rms, theirs.get(name, rms)):
-            found.setdefault(short, f"{short} has RMS {rms:g}, not {theirs[name]:g}")
+            found.setdefault(part, f"{part} has RMS {rms:g}, not {theirs[name]:g}")
     for name, rms in theirs.items():
         if rms == 0 and name not in ours:
             found.setdefault(_short(name), f"it has no {_short(name)}, which starts at zero")

@@ -38,6 +38,7 @@ class Planned:
     given: Values  # the flags that all its variants share
     sides: dict[str, Side]
     notes: list[str] = field(default_factory=list)  # for the report
+    timings: tuple[str, dict[str, float]] | None = None  # for --equal seconds: a file, and its data
 
 
 def folder_names(names: list[str]) -> list[str]:
@@ -54,7 +55,7 @@ def folder_for(flags: Flags, given: Values, against: str | None) -> Path:
     """--out, or else one that is named after the flags. `against` is that code's digest."""
     shared = {name: value for name, value in as_typed(given).shown().items() if name not in NEUTRAL}
     axes, models = [*map(setting_of, across_specs(flags))], [m.__name__ for m in flags.models]
-    name = short_digest(shared, axes, vary_specs(flags), flags.lrs, against, models)
+    name = short_digest(shared, axes, vary_specs(flags), flags.lrs, against, models, flags.equal)
     return flags.out or Path(f"runs/compare-{name}")
 
 
@@ -90,7 +91,10 @@ def _size_once(flags: Flags, given: Values, folder: Path) -> Values:
         first = read_run_settings(earlier[0])
     else:
         values = {n: v for n, v in next(iter(choices.values())).items() if n != "model"}
-        first, _ = choose_settings(given | values, "compare")
+        free = {"eval_every", "save_every"}
+        if as_typed(given).size and not {"config", "steps"} & given.keys():
+            free |= {"steps", "batch_size", "momentum"}  # They grow with the size.
+        first, _ = choose_settings(given | values, "compare", free)
     return {name: getattr(first, name) for name in CHOSEN}
 
 

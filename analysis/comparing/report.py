@@ -1,4 +1,4 @@
-"""A comparison, or one cell of it, as report.md, results.json and loss.png."""
+"""A comparison, or one cell of it, as report.md, results.json, results.csv and its plot."""
 
 import json
 import math
@@ -9,11 +9,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from analysis.comparing.judge import EARLY, UNITS, Judgement, Trend, divergences
+from analysis.comparing.findings import (
+    best_of,
+    describe_best,
+    describe_course,
+    describe_worth,
+    sentence,
+)
+from analysis.comparing.judge import EARLY, UNITS, Judgement, divergences
+from analysis.comparing.multiplier import course
 from analysis.comparing.planning import folder_names
 from analysis.comparing.plots import plot
 from analysis.comparing.results import SPEEDS, Cell, Result, Variant, differing_settings
+from analysis.comparing.spreadsheet import as_csv
 from analysis.comparing.statistics import Paired
+from analysis.plots import save_figure
 from common.files import PLOT, read_json, replacing, write_whole
 from common.messages import UserError, few, printable
 from runtime.store.folder import RUN_FILES, refuse_to_replace
@@ -32,6 +42,8 @@ class FileNames(NamedTuple):
     report: str = REPORT
     results: str = RESULTS
     plot: str = PLOT
+    spreadsheet: str = "results.csv"
+    drawing: str = "loss.svg"
 
 
 def file_names(out: Path, metric: str) -> FileNames:
@@ -39,7 +51,7 @@ def file_names(out: Path, metric: str) -> FileNames:
     with suppress(OSError, UserError):
         if read_json(out / RESULTS).get("metric", metric) != metric:
             (name,) = folder_names([metric])
-            return FileNames(f"report-{name}.md", f"results-{name}.json", f"loss-{name}.png")
+            return FileNames(*(usual.replace(".", f"-{name}.") for usual in FileNames()))
     return FileNames()
 
 
@@ -50,11 +62,12 @@ def check_folder(out: Path) -> None:
 
 
 def _check_names(out: Path, names: FileNames) -> None:
+    ours = []
     with suppress(OSError, UserError):
         begins = (out / names.report).read_bytes().startswith(TITLE.encode())
-        if begins and "baseline" in read_json(out / names.results):
-            return
-    refuse_to_replace(out, *names)
+        if begins and "baseline" in (results := read_json(out / names.results)):
+            ours = results.get("files", names[:3])  # Earlier releases wrote only those.
+    refuse_to_replace(out, *(name for name in names if name not in ours))
 
 
 def literal(value: object) -> str:
@@ -80,6 +93,10 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
         "lr": variant.first.lr,
         "optimizer": variant.first.settings["optimizer"],
         "trials": {lr: x if x < math.inf else None for lr, x in sorted(variant.trials.items())},
+        "steps": variant.first.settings["steps"],
+        "tokens": variant.first.tokens,
+        "flops": variant.first.flops,
+        "seconds": variant.seconds,
         "tokens_per_s": variant.tokens_per_s,
         "seeds": list(variant.runs),
         "runs": [Path(os.path.relpath(r.folder.resolve(), out.resolve())).as_posix() for r in runs],
@@ -90,6 +107,8 @@ def entry(judged: Judgement, cell: Cell, variant: Variant, out: Path) -> dict[st
         times = variant.step_times(cell.variants[0])
         figures |= {"difference": gap.mean, "interval": gap.interval, "verdict": gap.in_words}
         figures |= {"remark": gap.remark, "step_time": times.mean if times else None}
+        figures["multiplier"] = gap.multiplier.value if gap.multiplier else None
+        figures["multiplier_interval"] = gap.multiplier[1:] if gap.multiplier else None
     return figures
 
 
@@ -97,6 +116,8 @@ def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
     header = (
         "variant",
         "parameters",
+        "FLOPs",
+        "seconds",
         "optimizer",
         "learning rate",
         literal(judged.figure),
@@ -111,6 +132,8 @@ def table(judged: Judgement, cells: list[Cell], out: Path) -> str:
             row = [
                 *map(literal, [*cell.labels.values(), variant.name]),
                 f"{figures['parameters']:,}",
+                f"{figures['flops']:.2e}" if figures["flops"] else "",
+                f"{figures['seconds']:,.1f}" if figures["seconds"] else "",
                 literal(figures["optimizer"]),
                 f"{figures['lr']:g}",
                 _mean_and_deviation(losses),
@@ -130,18 +153,20 @@ def _mean_and_deviation(values: Paired) -> str:
     return f"{values.mean:.4f}" if values else ""
 
 
-def sentence(trend: Trend) -> str:
-    first, last, change = trend.first, trend.last, trend.change
-    fixed = "".join(f", at {n}={v}" for n, v in first.labels.items() if n != trend.axis)
-    start = f"Across {trend.axis}{fixed}, {trend.variant} minus {first.variants[0].name}"
-    if not change.interval:
-        return f"{start} cannot be judged: {change.remark}."
-    finding = "changes" if change.verdict == "changes" else "shows no detectable change"
-    span = f"from {first.labels[trend.axis]} to {last.labels[trend.axis]}"
-    moved = "{:+.4f} (95% interval {:+.4f} to {:+.4f})".format(
-        change.differences.mean, *change.interval
-    )
-    return f"{start} {finding}: {span} it moves by {moved}."
+def spreadsheet_rows(judged: Judgement, cells: list[Cell], out: Path) -> list[dict[str, Any]]:
+    rows = []
+    for cell in cells:
+        for variant in cell.variants:
+            figures, finals = entry(judged, cell, variant, out), variant.finals(judged.metric)
+            row: dict[str, Any] = {f"across {name}": label for name, label in cell.labels.items()}
+            for name in "name", "parameters", "flops", "seconds", "steps", "optimizer", "lr":
+                row[name] = figures[name]
+            row |= {"seeds": len(variant.runs), judged.metric: finals.mean if finals else None}
+            for name, key in ("difference", "interval"), ("multiplier", "multiplier_interval"):
+                row[name] = figures.get(name)
+                row[f"{name}_low"], row[f"{name}_high"] = figures.get(key) or (None, None)
+            rows.append(row | {name: figures.get(name) for name in ("verdict", "remark")})
+    return rows
 
 
 def describe_setup(runs: list[Result]) -> dict[str, str]:
@@ -206,6 +231,8 @@ def _how_to_read(judged: Judgement, baseline: str) -> str:
         f"A difference is the variant minus {literal(baseline)}, "
         f"paired by {unit}{way[judged.best]}."
     )
+    if not all(variant.timed for cell in judged.cells for variant in cell.variants):
+        lines.append("The seconds are from the runs' logs, and were not taken in turns.")
     if judged.margin:
         lines.append("The intervals and the verdicts are corrected for all tests and looks.")
     else:
@@ -217,7 +244,7 @@ def _how_to_read(judged: Judgement, baseline: str) -> str:
 
 
 def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | None = None) -> str:
-    """Write the three files, for all cells or `only` one, and return the report's text."""
+    """Write its files, for all cells or `only` one, and return the report's text."""
     cells, trends = ([only], []) if only else (judged.cells, judged.trends)
     runs, baseline = [run for cell in cells for run in cell.runs], cells[0].variants[0].name
     differing, setup = differing_settings(runs), describe_setup(runs)
@@ -225,12 +252,16 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     if len(cells) > 1:
         notes = [f"{cell.name}: {note}" for cell in cells for note in cell.notes]
     warnings = list(dict.fromkeys(line for cell in cells for line in judged.warnings(cell)))
-    listed = (f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items())
+    differences = (
+        f"{name} ({', '.join(map(literal, values))})" for name, values in differing.items()
+    )
     paragraphs = [
         table(judged, cells, out),
-        *(literal(sentence(trend)) for trend in trends),
+        "\n".join(f"- {literal(line)}" for line in describe_worth(judged, cells)),
+        *(literal(describe_best(judged, cell)) for cell in cells),
+        *(literal(f"{sentence(trend)} {describe_course(trend)}") for trend in trends),
         _how_to_read(judged, baseline),
-        f"The runs differ in: {'; '.join(listed) or 'no setting'}.",
+        f"The runs differ in: {'; '.join(differences) or 'no setting'}.",
         *map(literal, notes),
         *(f"Warning: {literal(warning)}." for warning in warnings),
         _if_early(judged, runs, commands),
@@ -242,6 +273,8 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     entries = [[entry(judged, cell, variant, out) for variant in cell.variants] for cell in cells]
     if only or not cells[0].labels:
         results["variants"] = entries[0]
+        best = best_of(judged, cells[0])
+        results["best"] = best.name if best else None
     else:
         results["cells"] = [
             {"settings": cell.settings, "folder": cell.folder.name, "variants": variants[1:]}
@@ -253,6 +286,7 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
                 "across": t.axis,
                 "finding": t.change.verdict,
                 "sentence": sentence(t),
+                "course": course(*t.multipliers) if t.multipliers else None,
             }
             for t in trends
         ]
@@ -261,8 +295,12 @@ def write_report(judged: Judgement, out: Path, commands: Commands, only: Cell | 
     body = "\n\n".join(filter(None, paragraphs))
     out.mkdir(parents=True, exist_ok=True)
     _check_names(out, names := file_names(out, judged.metric))
+    results["files"] = names
     write_whole(out / names.results, json.dumps(results, indent=2) + "\n")
     write_whole(out / names.report, f"{TITLE}\n{body}\n\n![The differences]({names.plot})\n")
-    with replacing(out / names.plot) as path:
-        plot(judged, cells, path)
+    write_whole(out / names.spreadsheet, as_csv(spreadsheet_rows(judged, cells, out)))
+    figure = plot(judged, cells)
+    for name, kind in (names.plot, "png"), (names.drawing, "svg"):
+        with replacing(out / name) as path:
+            save_figure(figure, path, 180, kind)
     return body

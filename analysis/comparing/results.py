@@ -44,6 +44,11 @@ class Result:
         return self.settings["steps"] * self.settings["batch_size"] * self.settings["context"]
 
     @property
+    def flops(self) -> int | None:
+        """A run of an earlier release did not count them."""
+        return self.record["flops_per_token"] and self.tokens * self.record["flops_per_token"]
+
+    @property
     def tokens_per_parameter(self) -> float:
         return self.tokens / self.record["parameters"]
 
@@ -69,6 +74,7 @@ class Variant:
     runs: dict[int, Result] = field(default_factory=dict)  # by seed, in order
     trials: dict[float, float] = field(default_factory=dict)  # the loss at each learning rate
     timed: dict[str, dict[int, float]] = field(default_factory=dict)  # speeds, by round of turns
+    lengths: dict[int, "Variant"] = field(default_factory=dict)  # a baseline's, at other steps
 
     @property
     def first(self) -> Result:
@@ -80,6 +86,11 @@ class Variant:
             return self.finals("tokens_per_s").mean
         speeds = [v for run in self.runs.values() for v in series(run.lines, "tokens_per_s")[1]]
         return statistics.median(speeds) if speeds else None
+
+    @property
+    def seconds(self) -> float | None:
+        """Of a run's steps, without its evaluations and saves."""
+        return self.first.tokens / self.tokens_per_s if self.tokens_per_s else None
 
     def step_times(self, baseline: "Variant") -> Paired:
         """As multiples of the baseline's, in each round."""
@@ -111,6 +122,8 @@ class Cell:
     labels: dict[str, str] = field(default_factory=dict)  # and as they were typed
     folder: Path = Path()
     notes: list[str] = field(default_factory=list)
+    budget: str = "tokens"  # what the curves are plotted against
+    spent: dict[str, float] = field(default_factory=dict)  # of that, by each variant on a token
 
     @property
     def name(self) -> str:
@@ -155,6 +168,7 @@ def read_result(folder: Path) -> Result:
     values["optimizer"] = record["optimizer"] or values["optimizer"]  # An edit may have its own.
     if (folder / MARK).exists():
         values[TRAINING_CODE] = f"{record['training_code']} and {(folder / MARK).read_text()}"
+    values["history"] = ", then ".join(past["event"] for past in record["history"]) or "unbroken"
     del values["out"]
     return Result(folder, values, record, lines)
 

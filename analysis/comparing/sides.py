@@ -44,6 +44,12 @@ class Side:
         if self.theirs:
             self.theirs = self.values(**changes)
 
+    def at_length(self, steps: int) -> "Side":
+        """The same with other steps, of which only the last is scored."""
+        other = replace(self, folder=self.folder / "lengths", stem=f"{self.stem}-steps{steps}")
+        other.change(steps=steps, eval_every=steps, save_every=steps, keep_every=None)
+        return other
+
     def task(self, name: str, **changes: object) -> Task:
         return Task(name, self.checkout, {"settings": self.values(**changes)}, self.model)
 
@@ -65,6 +71,6 @@ class Side:
         mark = (run / MARK).read_text() if (run / MARK).exists() else ""
         if mark != self.mark:
             return f"code that no file holds trained {run.name}, or would train it now"
-        if record.get("extended"):
-            return f"{run.name} was extended, which gives another run than one of its length"
+        if history := record["history"]:
+            return f"{run.name} was {history[0]['event']}, which makes it another run"
         return ""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis import summary
-from analysis.comparing import pool, tuning
+from analysis.comparing import multiplier, pool, tuning
 from analysis.comparing.against import Against
 from analysis.comparing.judge import UNDETECTED, Judgement
 from analysis.comparing.planning import Planned
@@ -151,12 +151,19 @@ class Trainer:
             for (variant, seed), result in zip(todo, results, strict=True):
                 variant.runs[seed] = result
             if flags.metric in SPEEDS or (self.against and look == 1):
-                time_in_turns(self.pool, sides, cell, look * ROUNDS)
+                time_in_turns(self.pool, sides, {v.name: v.timed for v in variants}, look * ROUNDS)
             gaps = Judgement([cell], flags.within, flags.metric, self.cells).gaps
             if not (
                 unsettled := [v for v in unsettled if gaps[cell.name, v.name].verdict == UNDETECTED]
             ):
                 break
+        if flags.multiplier:
+            self.train_other_lengths(cell, sides[variants[0].name], rates[variants[0].name])
+        if flags.equal == "flops":
+            cell.budget = "FLOPs"
+            cell.spent = {name: side.record["flops_per_token"] for name, side in sides.items()}
+        if planned.timings:
+            cell.budget, cell.spent = "seconds", planned.timings[1]
         if reused := sum(run.folder in self.reused for run in cell.runs):
             cell.notes.append(
                 f"Reused {reused} of {count(len(cell.runs), 'run')}, trained earlier."
@@ -164,6 +171,24 @@ class Trainer:
         if self.against:
             cell.notes += _describe_step_time(*variants), *self.against.notes
         return cell
+
+    def train_other_lengths(self, cell: Cell, side: Side, lr: float) -> None:
+        """The baseline at half or twice its steps, and so on until every variant's loss is met."""
+        judged = Judgement([cell], self.flags.within, self.flags.metric, self.cells)
+        if not judged.is_loss:
+            return
+        intervals = [gap.interval for gap in judged.gaps.values() if gap.interval]
+        baseline = cell.variants[0]
+        seeds = list(baseline.runs)[: multiplier.SEEDS]
+        while True:
+            wanted = multiplier.Curve(baseline, judged.metric).next_lengths(intervals)
+            if not (lengths := sorted(wanted - baseline.lengths.keys())):
+                return
+            for steps in lengths:
+                runs = self.train([(side.at_length(steps), seed, lr) for seed in seeds])
+                baseline.lengths[steps] = Variant(
+                    baseline.name, dict(zip(seeds, runs, strict=True))
+                )
 
 
 def _describe_step_time(baseline: Variant, variant: Variant) -> str:

@@ -25,7 +25,8 @@ _Specs = Annotated[
 class Flags:
     """Train variants on the same seeds and say which is better; the first is the baseline. Any
     flag of train.py applies to all of them, on top of the `compare` preset. Given run folders
-    in place of flags, as in `compare.py RUN RUN ...`, it reports on those."""
+    in place of flags, as in `compare.py RUN RUN ...`, it reports on those. Given one folder, it
+    lists the runs under that."""
 
     ffn: tuple[str, ...] = ()
     """The FFNs to compare. With neither this nor --vary: swiglu geglu gelu."""
@@ -45,6 +46,11 @@ class Flags:
     within: float | None = None
     """Double the seeds, up to 8 times --seeds, until each variant is better, worse, or equal within
     this margin, such as 0.01."""
+    equal: Literal["tokens", "flops", "seconds"] | None = None
+    """Give each variant the steps that spend this budget of the baseline's. Without it, all take
+    the same steps."""
+    multiplier: bool = True
+    """Also train the baseline at other lengths, to say what each difference is worth in compute."""
     metric: str | None = None
     """Judge by this figure of metrics.jsonl, such as val_exact. Without it, the held-out loss."""
     processes: int | None = None
@@ -182,6 +188,8 @@ def variant_settings(flags: Flags, given: Values) -> dict[str, tuple[Settings, t
         raise UserError("--lrs takes either auto or learning rates")
     if flags.lrs and "lr" in map(setting_of, vary_specs(flags)):
         raise UserError("--lrs chooses the learning rate, so --vary cannot also change it")
+    if flags.equal and {"steps", "max_epochs"} & {*map(setting_of, vary_specs(flags))}:
+        raise UserError("--equal chooses each variant's steps, so --vary cannot also change them")
     if given.get("resume") is not None:
         raise UserError("a comparison needs no --resume: the same command continues it")
     variants: dict[str, tuple[Settings, type[Llama]]] = {}

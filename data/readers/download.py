@@ -1,15 +1,22 @@
 """A URL as a file in the cache, which is fetched again only when it has changed."""
 
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from common.files import cache_folder, replacing, write_whole
 from common.messages import UserError, digest, note_once, progress
 from common.urls import with_secrets
+from data.readers.patience import BUSY, FEW, MANY, Patience
 from data.seals import is_intact, seal
 from data.text import CHUNK, Missing
 
-TIMEOUT, RETRIES, BACKOFF = 30, 5, 0.2  # seconds of silence; new tries; the first pause's seconds
-BUSY = 202, 408, 429, *range(500, 600)  # what a server answers that may do better later
+TIMEOUT = 30  # seconds of silence
+PARTIAL = 206  # the status of a reply that holds a range of the file
+
+
+class Busy(ConnectionError):
+    """The server has answered, and may do better later."""
 
 
 class Unreachable(Missing):
@@ -40,48 +47,81 @@ def _cause(error: BaseException, url: str) -> object:
     """The library's own messages repeat a URL, or parts of it, with its secrets."""
     while inner := error.__cause__ or error.__context__:
         error = inner
-    if "HIDDEN-" in url and type(error) is not ConnectionError:
+    if "HIDDEN-" in url and type(error) not in (ConnectionError, Busy):
         return getattr(error, "strerror", None) or type(error).__name__
     return error
 
 
 def _update(url: str, whole: str, path: Path, is_good: bool) -> None:
+    """Fetch it unless a good copy has the server's version. A read that is cut goes on."""
     import requests
 
-    is_public = whole == url  # urllib3 logs the URL after a failed connection.
-    retry = requests.adapters.Retry(
-        RETRIES,
-        connect=1 if is_public else 0,
-        read=RETRIES if is_public else 0,
-        other=0,
-        backoff_factor=BACKOFF,
-        status_forcelist=BUSY,
-        raise_on_status=False,
-        respect_retry_after_header=False,  # A server may ask for hours.
-    )
-    with requests.Session() as session:
-        for scheme in "http://", "https://":
-            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
-        plain = {"Accept-Encoding": "identity"}
-        reply = session.get(whole, headers=plain, stream=True, timeout=TIMEOUT)
-        status = f"HTTP Error {reply.status_code} {reply.reason}"
-        if reply.status_code in BUSY and is_good:
-            raise ConnectionError(status)
-        if reply.status_code not in (200, 203):
-            raise UserError(f"{url}: {status}; if you have a copy of the file, name it with --data")
-        tag, date, size = map(reply.headers.get, ["ETag", "Last-Modified", "Content-Length"])
-        version, stored = f"{tag} {date} {size}", path.with_suffix(".version")
-        if (tag or date) and is_good and stored.exists() and stored.read_text() == version:
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            replacing(path) as partial,
-            partial.open("wb") as file,
-            progress("downloading", int(size or 0), "B", unit_scale=True) as bar,
-        ):
-            for block in reply.iter_content(CHUNK):
-                bar.update(file.write(block))
-            if not file.tell():
-                raise ConnectionError("the server sent nothing")
-        seal(path)
-        write_whole(stored, version)
+    stored, patience = path.with_suffix(".version"), Patience(url)
+    have = stored.read_text() if is_good and stored.exists() else None
+    with ExitStack() as stack:
+        file: BinaryIO | None = None
+        begun: Any = {}  # the headers of the reply with which `file` began
+        while True:
+            reached = file.tell() if file else 0
+            try:
+                with _ask(url, whole, reached, begun) as reply:
+                    if not file:
+                        if _validator(reply.headers) and _version(reply.headers) == have:
+                            return
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+                    if reply.status_code != PARTIAL:  # It starts from the beginning.
+                        begun = reply.headers
+                        file.truncate(file.seek(0))
+                    _receive(reply, file, int(begun.get("Content-Length") or 0))
+                    break
+            except (requests.RequestException, ConnectionError) as error:
+                reached = max(reached, file.tell() if file else 0)
+                # Without a network, or with a good copy at hand, nobody wants to wait for long.
+                is_worth_it = reached or (isinstance(error, Busy) and not is_good)
+                if not patience.wait(_cause(error, url), reached, MANY if is_worth_it else FEW):
+                    raise
+    seal(path)
+    write_whole(stored, _version(begun))
+
+
+def _validator(headers: Any) -> str | None:
+    """What tells a server which version of its file is meant."""
+    return headers.get("ETag") or headers.get("Last-Modified")
+
+
+def _version(headers: Any) -> str:
+    return " ".join(str(headers.get(name)) for name in ("ETag", "Last-Modified", "Content-Length"))
+
+
+def _ask(url: str, whole: str, reached: int, begun: Any) -> Any:
+    """For the rest of the file, if the server can tell that it is still the same one."""
+    import requests
+
+    headers = {"Accept-Encoding": "identity"}
+    if reached and _validator(begun) and "Content-Encoding" not in begun:
+        headers |= {"Range": f"bytes={reached}-", "If-Range": str(_validator(begun))}
+    reply = requests.get(whole, headers=headers, stream=True, timeout=TIMEOUT)
+    if reply.status_code in (200, 203):
+        return reply
+    if reply.status_code == PARTIAL and "Range" in headers:
+        is_same = _validator(reply.headers) in (None, _validator(begun))  # Some ignore If-Range.
+        if is_same and reply.headers.get("Content-Range", "").startswith(f"bytes {reached}-"):
+            return reply
+        reply.close()
+        return _ask(url, whole, 0, {})
+    reply.close()
+    status = f"HTTP Error {reply.status_code} {reply.reason}"
+    if reply.status_code in BUSY:
+        raise Busy(status)
+    raise UserError(f"{url}: {status}; if you have a copy of the file, name it with --data")
+
+
+def _receive(reply: Any, file: BinaryIO, size: int) -> None:
+    with progress("downloading", size, "B", unit_scale=True, initial=file.tell()) as bar:
+        for block in reply.iter_content(CHUNK):
+            bar.update(file.write(block))
+    if not file.tell():
+        raise ConnectionError("the server sent nothing")
+    if reply.status_code == PARTIAL and file.tell() < size:
+        raise ConnectionError("the server sent only a part")

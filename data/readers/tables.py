@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Generator
+from contextlib import closing
 from itertools import chain, islice
 from typing import IO, Any, TextIO
 
@@ -15,6 +16,7 @@ from common.messages import UserError
 from data.chat.conversations import Number
 from data.readers.columns import Row
 from data.readers.download import Unreachable
+from data.readers.patience import BUSY, MANY, Patience
 
 Rows = Generator[Row, None, None]
 MAX_ROW = 64 * 2**20  # characters
@@ -88,19 +90,49 @@ def arrow_rows(file: IO[bytes], kind: str) -> Rows:
 
 
 def dataset_rows(path: str, config: str, split: str) -> Rows:
-    """A stream from the Hub or a folder. `datasets` itself retries a read that fails."""
+    """A stream from the Hub or a folder."""
+    first, last = 0, None
+    if sliced := re.fullmatch(r"(.*)\[(\d*):(\d*)\]", split):  # A stream takes no slice.
+        split, first, last = sliced[1], int(sliced[2] or 0), int(sliced[3]) if sliced[3] else None
+    with closing(_batches(path, config, split)) as batches:
+        yield from islice(chain.from_iterable(batches), first, last)
+
+
+def _batches(path: str, config: str, split: str) -> Generator[list[Row], None, None]:
+    """`datasets` retries a cut connection for a while, but not 502 or 503. This goes on from the
+    row that it had reached."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Or a local load phones home.
     import datasets
 
-    first, last, batches = 0, None, None
-    if sliced := re.fullmatch(r"(.*)\[(\d*):(\d*)\]", split):  # A stream takes no slice.
-        split, first, last = sliced[1], int(sliced[2] or 0), int(sliced[3]) if sliced[3] else None
-    try:
-        dataset = datasets.load_dataset(path, config or None, split=split, streaming=True)
-        batches = dataset.with_format("arrow").iter(batch_size=256)
-        yield from islice(chain.from_iterable(map(_rows_of, batches)), first, last)
-    except Exception as error:  # The network, Arrow and the Hub each raise their own kinds.
-        raise Unreachable(f"cannot read it as a dataset: {error}") from error
-    finally:  # Or a Parquet stream that is left early can abort Python at its exit.
-        del batches
-        gc.collect()
+    dataset, state, rows, patience = None, None, 0, Patience(path)
+    while True:
+        batches = None
+        try:
+            if dataset is None:  # It is loaded once, so that every row is of the same commit.
+                dataset = datasets.load_dataset(path, config or None, split=split, streaming=True)
+            stream = dataset.with_format("arrow")
+            if state:
+                stream.load_state_dict(state)
+            batches = stream.iter(batch_size=256)
+            for batch in batches:
+                state, rows = stream.state_dict(), rows + len(batch)
+                yield _rows_of(batch)
+            return
+        except Exception as error:  # The network, Arrow and the Hub each raise their own kinds.
+            problem = _passing_problem(error, is_under_way=rows > 0)
+            if not (problem and patience.wait(problem, rows, MANY)):
+                raise Unreachable(f"cannot read it as a dataset: {error}") from error
+        finally:  # Or a Parquet stream that is left early can abort Python at its exit.
+            del batches
+            gc.collect()
+
+
+def _passing_problem(error: BaseException | None, is_under_way: bool) -> str:
+    """What went wrong, if waiting may mend it. With no network from the start, it will not."""
+    while error:
+        if (status := getattr(getattr(error, "response", None), "status_code", None)) in BUSY:
+            return f"HTTP Error {status}"
+        if is_under_way and isinstance(error, ConnectionError | TimeoutError):
+            return "the connection failed"
+        error = error.__cause__ or error.__context__
+    return ""

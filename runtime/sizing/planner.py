@@ -13,6 +13,7 @@ from data.preview import preview
 from data.readers.download import Unreachable
 from data.tokenizer import Tokenizer
 from runtime import memory
+from runtime.flops import estimate_flops
 from runtime.job import Job
 from runtime.shortcuts import as_scored
 from runtime.sizing import rules, timing
@@ -44,9 +45,9 @@ class Planner:
         self.settings = replace(self.settings, **values | self.fixed)
 
     def plan(self) -> Settings:
-        # The sampled softmax has been measured on CPUs only.
         if "eval_every" not in self.fixed:  # It chooses the evaluations itself.
             self.set(min_evals=None)
+        # The sampled softmax has been measured on CPUs only.
         self.set(negatives=rules.NEGATIVES if self.settings.device == "cpu" else 0)
         if self.size:
             self.set_size(self.size)
@@ -94,7 +95,7 @@ class Planner:
         with self.job.together():
             if not settings.prepare_only:
                 memory.micro_batch_size(settings, settings.model_config(), 1)
-            corpus = prepare(settings, self.tokenizer)
+        corpus = self.job.ask_each_machine(lambda: prepare(settings, self.tokenizer))
         asked = settings.tokens_to_learn(corpus.train.text.size)
         self.settings = replace(settings, vocab_size=asked, fit_vocab=False)
         if "vocab_size" in self.fixed:
@@ -123,7 +124,7 @@ class Planner:
         for _ in range(2):  # a larger model uses the machine better, which makes it larger still
             self.outline(size)
             tokens = self.seconds_left / self.seconds_a_token()
-            flops = tokens * as_scored(self.settings, self.settings.vocab_size).flops_per_token
+            flops = tokens * estimate_flops(as_scored(self.settings, self.settings.vocab_size))
             size = rules.best_size(flops, math.inf)
             if size < 3e6:
                 break

@@ -10,6 +10,7 @@ import torch
 from configs.settings import Settings, divisors
 from model import Llama, ModelConfig
 from runtime import checks, machine
+from runtime.flops import estimate_flops
 from runtime.optimizer import make_optimizer
 from runtime.shortcuts import as_scored
 
@@ -17,13 +18,13 @@ from runtime.shortcuts import as_scored
 def evaluation_cost(settings: Settings) -> float:
     """Of a held-out token, in training tokens: it has no backward pass, but the full softmax."""
     scored = as_scored(settings, settings.vocab_size)
-    return settings.model_config().flops_per_token / scored.flops_per_token / 3
+    return estimate_flops(settings.model_config()) / estimate_flops(scored) / 3
 
 
 def step_parts(settings: Settings, config: ModelConfig, rows: int) -> tuple[float, float]:
     """The seconds of a token's forward and backward pass, and of an update, without compiling."""
     machine.tune_process(device := settings.device)
-    most = (1e14 if device == "cuda" else 1e11) / config.flops_per_token / config.context
+    most = (1e14 if device == "cuda" else 1e11) / estimate_flops(config) / config.context
     rows = max(n for n in divisors(rows) if n == 1 or n <= most)
     with checks.random_weights(model := Llama(config, None).to(device)):
         optimizer, ids = make_optimizer(model, settings), checks.some_tokens(model, 2**11, rows)
@@ -57,11 +58,11 @@ def expected_seconds(settings: Settings, config: ModelConfig, processes: int = 1
     tokens = 32_768 if settings.device == "cuda" else 4096
     rows = min(settings.batch_size, max(1, tokens // small.context))
     token, update = step_parts(settings, small, rows)
-    flop = token / small.flops_per_token
+    flop = token / estimate_flops(small)
     update *= config.parameters / small.parameters
     evaluations = math.ceil(settings.steps / settings.eval_every)
     held_out = min(settings.val_bytes / 3.5, settings.tokens) * evaluations
-    flops = settings.tokens * scored.flops_per_token + held_out * config.flops_per_token / 3
+    flops = settings.tokens * estimate_flops(scored) + held_out * estimate_flops(config) / 3
     return flops * flop / processes + settings.steps * update
 
 

@@ -72,7 +72,7 @@ def _from_transformers(stored: dict[str, Any], code: ModuleType) -> ModelConfig:
         raise UserError(f"its format version {version} is newer than this nanoglu's; upgrade")
     if (family := stored.get("model_type")) not in (*FAMILIES, EDITED):
         raise UserError(f"model_type {family} is not supported, only {listed(FAMILIES)}")
-    given = USUAL | FAMILIES.get(family, {}) | stored
+    given: dict[str, Any] = USUAL | FAMILIES.get(family, {}) | stored
     given = USUAL | {name: value for name, value in given.items() if value is not None}
     given.setdefault("num_key_value_heads", stored["num_attention_heads"])
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}

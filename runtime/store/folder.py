@@ -115,10 +115,10 @@ def refuse_to_replace(folder: Path, *names: str) -> None:
             )
 
 
-def claim(settings: Settings, resume: bool, stack: ExitStack) -> Path:
+def claim(settings: Settings, is_new: bool, stack: ExitStack) -> Path:
     folder = Path(settings.out).expanduser() if settings.out else new_folder(settings.ffn)
     stack.enter_context(locked(folder))
-    if resume:
+    if not is_new:
         return folder
     if (folder / CONFIG).exists() and (folder / RECORD).exists():
         again = command_line("train", "--resume", short(folder))

@@ -56,10 +56,10 @@ class Log:
         return line
 
 
-def cut_log(run: Path, step: int) -> None:
-    """Remove what a killed run logged beyond its checkpoint, so that no step stands twice."""
+def copy_log(run: Path, target: Path, step: int) -> None:
+    """The lines up to a step, in place of the log of `target`, which may be the run itself."""
     lines = [json.dumps(line) + "\n" for line in read_log(run) if line["step"] <= step]
-    write_whole(run / LOG, "".join(lines))
+    write_whole(target / LOG, "".join(lines))
 
 
 def read_log(run: Path, strict: bool = False) -> list[Line]:

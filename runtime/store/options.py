@@ -6,11 +6,12 @@
 4. the file or preset that --config names, which takes the place of the `default` preset
 5. the flags
 
-A resumed run has two layers: its config.toml, and the flags.
+A resumed run, or a branch, has two layers: its config.toml, and the flags.
 """
 
 import math
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -21,6 +22,7 @@ from configs.flags import asks_for_help, parse
 from configs.help import help_text
 from configs.settings import (
     CHANGEABLE,
+    OPTIMIZING,
     TYPES,
     Settings,
     Values,
@@ -34,6 +36,7 @@ from data.tokenizer import Tokenizer
 from runtime import finetuning, machine, trackers
 from runtime.optimizer import default_lr
 from runtime.sizing.planner import Planner
+from runtime.store.branching import check_kept
 from runtime.store.checkpoint import named_tokenizer
 from runtime.store.earlier.files import refuse_own_qk_norm, upgrade_config
 from runtime.store.folder import read_run_settings
@@ -67,16 +70,16 @@ def read_options(argv: list[str], preset: str = "default") -> tuple[Settings, bo
     return choose_settings(parse_given(argv, preset), preset)
 
 
-def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Settings, bool]:
-    """The same, from the values of the flags that were given."""
+def choose_settings(
+    given: dict[str, Any], preset: str = "default", free: Collection[str] = ()
+) -> tuple[Settings, bool]:
+    """The same, from the flags' values. --size may choose the `free` ones, whatever a file says."""
     flags = dict(given)
     config, resume = flags.pop("config", None), flags.pop("resume", None)
     if resume is not None:
-        if config or flags.get("out"):
-            raise UserError(
-                "--resume takes its settings and folder from the run: no --config or --out"
-            )
-        return resumed_settings(_run_of(Path(resume).expanduser()), flags), True
+        if config:
+            raise UserError("--resume takes its settings from the run: no --config")
+        return _settings_to_go_on(Path(resume).expanduser(), flags), True
     name = config or preset
     base: Values = {}
     file: Values = {}
@@ -113,7 +116,7 @@ def choose_settings(given: dict[str, Any], preset: str = "default") -> tuple[Set
         settings = replace(settings, vocab_size=tokenizer.size)
     # --size and --minutes choose what neither the flags nor the file have fixed. But they do
     # replace the shape of a command's own preset, and as flags, a file's shape and its steps.
-    free = set()
+    free = set(free)
     if flags.get("size") or not config:
         free |= {"dim", "layers", "heads", "kv_heads"}
     if flags.get("minutes"):
@@ -147,21 +150,28 @@ def resolve(settings: Settings, fixed: set[str], tokenizer: Tokenizer | None = N
     return settings
 
 
-def _run_of(path: Path) -> Path:
-    """A run's last/ stands for the run. Its other checkpoints have no optimizer to go on with."""
-    if (path / CONFIG).exists() or not (path.absolute().parent / CONFIG).exists():
-        return path
-    if path.name == LAST:
-        return path.parent
-    if not path.is_dir():
-        return path
-    raise UserError(
-        f"only {short(path.parent / LAST)} can be resumed; to start a new run from these weights, "
-        f"give --init-from {typed(short(path))}"
-    )
+def _settings_to_go_on(path: Path, flags: Values) -> Settings:
+    """A run, or its last/, is resumed in its folder. A step that it has kept starts a branch."""
+    is_in_run = not (path / CONFIG).exists() and (path.absolute().parent / CONFIG).exists()
+    if not (is_in_run and path.is_dir()) or path.name == LAST:
+        if flags.get("out"):
+            raise UserError(
+                "--resume goes on in the run's folder: no --out. A branch starts from a step-N/ of "
+                "--keep-every"
+            )
+        run = path.parent if is_in_run and path.name == LAST else path
+        return resumed_settings(run, flags, CHANGEABLE)
+    check_kept(path)
+    if not flags.get("out"):
+        raise UserError(f"going on from {short(path)} makes a branch; name its folder with --out")
+    trunk = path.absolute().parent
+    if flags.get("optimizer") not in (None, read_run_settings(trunk).optimizer):
+        flags = {"lr": None} | flags  # The trunk's rate is for its own optimizer.
+    settings = resumed_settings(trunk, flags, CHANGEABLE | OPTIMIZING)
+    return replace(settings, branch_of=str(path.absolute()))
 
 
-def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
+def resumed_settings(run: Path, flags: Values, changeable: set[str]) -> Settings:
     if flags.get("size") or flags.get("minutes"):
         raise UserError("--resume keeps what --size and --minutes chose; --steps extends a run")
     refuse_own_qk_norm(run / CONFIG, TYPES)
@@ -170,7 +180,7 @@ def resumed_settings(run: Path, flags: dict[str, Any]) -> Settings:
     if machine.choose_device(device) != saved.device:  # These were chosen for the saved device.
         flags = {"precision": "auto", "compile": "auto"} | flags
     settings = resolve(replace(saved, **flags | {"device": device}), set())
-    if names := [name for name in saved.differences(settings) if name not in CHANGEABLE]:
+    if names := [name for name in saved.differences(settings) if name not in changeable]:
         changes = (f"{flag(n)} was {getattr(saved, n)}, not {getattr(settings, n)}" for n in names)
         raise UserError(
             f"cannot resume {run} with other settings: {listed(changes)}. A new run can start "

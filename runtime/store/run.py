@@ -13,15 +13,16 @@ from configs.settings import ADDED, Settings
 from data.corpus import Corpus
 from model import Llama
 from runtime import checks, machine, memory
+from runtime.flops import count_flops
 from runtime.job import Job
-from runtime.optimizer import Timetable, name_of, who_trains
-from runtime.shortcuts import as_scored
+from runtime.optimizer import Timetable, name_of, take_new_settings, who_trains
+from runtime.shortcuts import takes_candidates
 from runtime.store import checkpoint, provenance
 from runtime.store.carried import source_of
 from runtime.store.checkpoint import WEIGHTS
 from runtime.store.earlier.files import restore_groups, upgrade_optimizer_state
 from runtime.store.folder import read_run_settings, write_record
-from runtime.store.metrics import Line, Log, cut_log
+from runtime.store.metrics import Line, Log, copy_log
 from runtime.store.optimizer_state import pack_state, unpack_state
 from runtime.store.start import Start
 from runtime.store.tensors import read_metadata, read_tensors
@@ -63,14 +64,15 @@ class Run:
             )
         self.record |= provenance.describe(model, start, job)
         self.record["peak_lr"] = float(optimizer.param_groups[0]["lr"])
+        self.record["history"] = job.ask_first(lambda: self._history(start))
+        mfu_a_token = 0.0
         with job.together():
             elapsed = self._restore() if self.step else 0.0
             if self.writes:
                 self.record |= self._measure(start)
                 self._write_first_files(start)
-        flops = as_scored(settings, self.config.vocab_size).flops_per_token
-        peak = machine.peak_flops(settings.device)
-        mfu_a_token = flops / (peak * job.size) if peak else 0.0
+                if peak := machine.peak_flops(settings.device):
+                    mfu_a_token = self.record["flops_per_token"] / (peak * job.size)
         tokens = settings.batch_size * settings.context
         self.log = Log(self.folder, self.step, elapsed, tokens, mfu_a_token)
 
@@ -101,14 +103,22 @@ class Run:
     def _measure(self, start: Start) -> dict[str, Any]:
         """What a comparison needs to know of a run, from its parts and not from its settings."""
         named = self.model.named_parameters()
-        is_extended = self.step > 0 and read_run_settings(self.folder).steps != self.settings.steps
+        is_sampled = self.settings.negatives > 0 and takes_candidates(checks.narrow(self.model))
         return {
             "optimizer": name_of(self.optimizer),
             "trained_by": {name: who_trains(self.optimizer, weight) for name, weight in named},
-            "forward_flops": checks.forward_flops(self.model, self.settings.context),
+            "flops_per_token": count_flops(self.model, self.settings, is_sampled),
             "parent_scores": start.record.get("parent_scores"),
-            "extended": is_extended or start.record.get("extended", False),
         }
+
+    def _history(self, start: Start) -> list[dict[str, Any]]:
+        """What makes it another run than its config.toml would give from the first step."""
+        history = start.record.get("history", [])
+        if self.step and (before := read_run_settings(self.folder).steps) != self.settings.steps:
+            how = "extended" if before < self.settings.steps else "shortened"
+            event = f"{how} at step {self.step} from --steps {before}"
+            return [*history, {"step": self.step, "event": event}]
+        return history
 
     def _restore(self) -> float:
         """Load the state of the optimizer and of fp16's scaling, and return the seconds so far."""
@@ -116,8 +126,11 @@ class Run:
             tensors, rest = read_tensors(path)
             rest = upgrade_optimizer_state(tensors, rest)
             restore_groups(self.optimizer, self.model, rest)
+            fresh = [dict(group) for group in self.optimizer.param_groups]
             if not unpack_state(self.optimizer, self.model, tensors, rest):
                 raise UserError(f"{path} is of another optimizer; use --init-from")
+        if any("trunk" in past and past["step"] == self.step for past in self.record["history"]):
+            take_new_settings(self.optimizer, fresh)
         stored, scaler = read_metadata(self.folder / LAST / WEIGHTS), self.job.accelerator.scaler
         if scaler and stored.get("scaler"):
             scaler.load_state_dict(stored["scaler"])
@@ -128,7 +141,7 @@ class Run:
         if start.trained_on and not start.record:  # Splitting the text again will need it.
             write_whole(self.folder / PARENTS, start.trained_on.to_bytes())
         write_whole(self.folder / CONFIG, self.settings.to_toml())
-        cut_log(self.folder, self.step)
+        copy_log(self.folder, self.folder, self.step)  # A killed run has logged beyond its save.
         keep(self.folder / "model.py", source_of(type(self.model)))
         if diff := provenance.commit_and_diff()[1]:
             keep(self.folder / "code.diff", diff)
@@ -171,10 +184,14 @@ class Run:
             self.save(BEST, scores)
             self.best = {"step": self.step, **scores}
 
-    def save_last(self, scores: dict[str, float]) -> None:
+    def save_with_state(self, name: str, scores: dict[str, float]) -> None:
+        """With all that it takes to go on from this step."""
         scaler = self.job.accelerator.scaler
         metadata = {"elapsed": self.log.elapsed, "scaler": scaler and scaler.state_dict(), **scores}
-        self.save(LAST, metadata, to_resume=True)
+        self.save(name, metadata, to_resume=True)
+
+    def save_last(self, scores: dict[str, float]) -> None:
+        self.save_with_state(LAST, scores)
         self.saved = self.step
         if not self.record["saved"]:
             self.note_down(saved=True)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from data.overlap import Sketch, scan
 from data.spelling import spelt
 from runtime import memory
 from runtime.compiling import choose_compile
+from runtime.flops import estimate_flops
 from runtime.generation import choose_start
 from runtime.job import Job
 from runtime.shortcuts import as_scored
+from runtime.store.branching import copy_trunk
 from runtime.store.checkpoint import WEIGHTS, Checkpoint, named_tokenizer
 from runtime.store.earlier.files import may_have_saved
 from runtime.store.folder import claim, read_record, read_run_settings, saved_step
@@ -43,7 +46,10 @@ class Start:
 def open_folder(settings: Settings, resume: bool, job: Job) -> Iterator[Start]:
     """Make or find the run's folder, and keep other trainers out of it until the block ends."""
     with ExitStack() as on_exit:
-        folder = job.ask_first(lambda: claim(settings, resume, on_exit))
+        is_new = not resume or bool(settings.branch_of)
+        folder = job.ask_first(lambda: claim(settings, is_new, on_exit))
+        if settings.branch_of:
+            job.ask_first(lambda: copy_trunk(settings, folder))
         record: dict[str, Any] = {}
         step, checkpoint, seen, best = 0, None, None, Line()
         with job.together():
@@ -55,11 +61,15 @@ def open_folder(settings: Settings, resume: bool, job: Job) -> Iterator[Start]:
                 checkpoint.check_shape(settings)
             # A model that cannot fit is refused before any text is read.
             memory.micro_batch_size(settings, settings.model_config(), job.size)
-            if checkpoint:
-                seen = stored_sketch(checkpoint.folder / SKETCH) if step else trained_on(checkpoint)
+        if checkpoint:
+            seen = job.ask_each_machine(partial(_trained_on, checkpoint, step))
         if resume:
             best = job.ask_first(lambda: _read_best(folder / BEST, step))
         yield Start(folder, step, checkpoint, seen, record, best, on_exit)
+
+
+def _trained_on(checkpoint: Checkpoint, step: int) -> Sketch | None:
+    return stored_sketch(checkpoint.folder / SKETCH) if step else trained_on(checkpoint)
 
 
 def _step_to_resume(folder: Path, record: dict[str, Any], settings: Settings) -> int:
@@ -94,20 +104,24 @@ def _read_best(best: Path, step: int) -> Line:
 
 def prepare_text(settings: Settings, start: Start, job: Job) -> Corpus:
     """The training text and the held-out text as token ids, with their tokenizer."""
-    with job.together():
-        tokenizer = start.checkpoint.tokenizer if start.checkpoint else named_tokenizer(settings)
-        if start.record:
-            # Text that is named anew is read, to see that it is the same.
-            reread = bool(TEXT & {*settings.differences(read_run_settings(start.folder))})
-            corpus = prepare_again(start.folder, settings, tokenizer, reread)
-        else:
-            corpus = prepare(settings, tokenizer, start.trained_on)
-        if not start.step:  # From here on, its checkpoints carry the sketch.
-            own = corpus.sketch or scan(spelt(corpus.train, corpus.tokenizer))[1]
-            corpus.sketch = merged(own, start.trained_on)
-        else:
-            corpus.sketch = start.trained_on
-        return corpus
+    return job.ask_each_machine(lambda: _prepare(settings, start))
+
+
+def _prepare(settings: Settings, start: Start) -> Corpus:
+    tokenizer = start.checkpoint.tokenizer if start.checkpoint else named_tokenizer(settings)
+    if start.record:
+        # Text that is named anew is read, to see that it is the same.
+        stored = Path(settings.branch_of).parent if settings.branch_of else start.folder
+        reread = bool(TEXT & {*settings.differences(read_run_settings(stored))})
+        corpus = prepare_again(start.folder, settings, tokenizer, reread)
+    else:
+        corpus = prepare(settings, tokenizer, start.trained_on)
+    if not start.step:  # From here on, its checkpoints carry the sketch.
+        own = corpus.sketch or scan(spelt(corpus.train, corpus.tokenizer))[1]
+        corpus.sketch = merged(own, start.trained_on)
+    else:
+        corpus.sketch = start.trained_on
+    return corpus
 
 
 def settle(settings: Settings, corpus: Corpus, start: Start, job: Job) -> Settings:
@@ -116,5 +130,5 @@ def settle(settings: Settings, corpus: Corpus, start: Start, job: Job) -> Settin
         settings = corpus.fit(settings)
         base = start.checkpoint.tokenizer if start.checkpoint else None
         choose_start(corpus, settings.tokens, base)
-        flops = as_scored(settings, corpus.tokenizer.size).flops_per_token
+        flops = estimate_flops(as_scored(settings, corpus.tokenizer.size))
         return replace(settings, compile=choose_compile(settings, flops))

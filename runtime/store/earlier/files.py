@@ -35,6 +35,8 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
         "optimizer": record.get("settings", {}).get("optimizer"),
         "peak_lr": record.get("settings", {}).get("lr"),
         "trained_by": {},
+        "flops_per_token": None,
+        "history": [],
     }
     settings = {name: value for name, value in record.get("settings", {}).items() if name != "fast"}
     return lacking | record | {"settings": settings}
