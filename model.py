@@ -219,12 +219,11 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
         B, T, D = x.shape
         qkv = self.qkv_proj(x).view(B, T, -1, self.head_dim)  # (B, T, heads + 2 kv_heads, H)
-        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 2)
+        q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 2)
         if self.has_qk_norm:  # It keeps the scores from growing without bound.
-            q, k = qk.float().split([self.heads, self.kv_heads], 2)
-            qk = torch.cat([self.q_norm(q), self.k_norm(k)], 2).to(v.dtype)
-        qk = rotate(qk, cos.to(qk.dtype), sin.to(qk.dtype))  # values carry no position
-        q, k = qk.split([self.heads, self.kv_heads], 2)
+            q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
+        cos, sin = cos.to(v.dtype), sin.to(v.dtype)  # 16 bits, under mixed precision
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)  # Values carry no position.
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, its heads, T, H)
         if past is not None:  # This layer's part of the KVCache, whose last T places are empty.
             past_k, past_v = past  # (B, kv_heads, S, H) each

@@ -13,6 +13,7 @@ from data.preview import Preview, preview
 from data.readers.download import Unreachable
 from model import ModelConfig
 from runtime import memory
+from runtime.compiling import repays
 from runtime.flops import count_without_weights
 from runtime.sizing import timing
 from runtime.store.checkpoint import Checkpoint, named_tokenizer
@@ -56,6 +57,8 @@ def describe_dry_run(settings: Settings) -> str:
     settings = settings.within(seen.tokens if seen.whole else math.inf)
     config = settings.model_config()
     tokens, flops = settings.tokens, count_without_weights(settings)
+    if settings.compile == "auto":
+        settings = replace(settings, compile="on" if repays(settings, flops) else "off")
     fixed, each = memory.memory_needed(settings, config)
     rows, size = memory.micro_batch_size(settings, config, 1, check=False), _gigabytes
     return (

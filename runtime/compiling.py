@@ -12,11 +12,17 @@ from common.messages import UserError, note
 from configs.settings import Settings
 
 
-def choose_compile(settings: Settings, flops_per_token: int) -> Any:
-    # Compiling takes up to a minute, so it is for runs of about five minutes and more.
+def repays(settings: Settings, flops_per_token: int) -> bool:
+    """Compiling takes up to a minute, so it is for runs of about five minutes and more."""
     flops = flops_per_token * settings.tokens
-    repays = {"cpu": flops > 1e14, "cuda": flops > 1e16 or settings.steps >= 10_000, "mps": False}
-    if settings.compile == "off" or (settings.compile == "auto" and not repays[settings.device]):
+    if settings.device == "cuda":
+        return flops > 1e16 or settings.steps >= 10_000
+    return settings.device == "cpu" and flops > 1e14
+
+
+def choose_compile(settings: Settings, flops_per_token: int) -> Any:
+    is_too_short = settings.compile == "auto" and not repays(settings, flops_per_token)
+    if settings.compile == "off" or is_too_short:
         return "off"
     try:  # A missing compiler shows only when compiled code first runs.
         torch.compile(lambda x: x + 1)(torch.ones(8, device=settings.device))

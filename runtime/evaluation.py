@@ -47,17 +47,22 @@ def total_loss(
     wrong: set[int] = set()
     rows = rows or max(1, min(2048, 2**22 // model.config.vocab_size) // settings.context)
     model.eval()
+
+    def add(batch: np.ndarray) -> None:
+        """Its logits are freed as it returns, before the next batch makes its own."""
+        inputs, targets, *answers = machine.to_device(batch, device)
+        logits, targets = model(inputs).flatten(0, 1).float(), targets.flatten()
+        log_probabilities = logits.log_softmax(-1)
+        sums.append(F.nll_loss(log_probabilities, targets, reduction="sum").item())
+        if answers:  # Conversations say which answer each target is a part of.
+            wrong.update(answers[0].flatten()[logits.argmax(-1) != targets].tolist())
+        if on_batch:
+            losses = F.nll_loss(log_probabilities, targets, reduction="none")
+            on_batch(losses.view(inputs.shape).cpu().numpy(), batch[1] >= 0)
+
     with machine.autocast(device.type, settings.precision):
         for batch in text.in_order(settings.context, rows, share):
-            inputs, targets, *answers = machine.to_device(batch, device)
-            logits, targets = model(inputs).flatten(0, 1).float(), targets.flatten()
-            log_probabilities = logits.log_softmax(-1)
-            sums.append(F.nll_loss(log_probabilities, targets, reduction="sum").item())
-            if answers:  # Conversations say which answer each target is a part of.
-                wrong.update(answers[0].flatten()[logits.argmax(-1) != targets].tolist())
-            if on_batch:
-                losses = F.nll_loss(log_probabilities, targets, reduction="none")
-                on_batch(losses.view(inputs.shape).cpu().numpy(), batch[1] >= 0)
+            add(batch)
     model.train(was_training)
     return math.fsum(sums), wrong
 

@@ -15,6 +15,8 @@ def memory_size(device: str) -> int:
     """The bytes that one process has to itself."""
     if device == "cuda":
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()  # free, or ours already
+    if device == "mps":  # It shares the machine's memory, of which Metal allows it a part.
+        return torch.mps.recommended_max_memory()
     size, container = psutil.virtual_memory().total, CGROUP / "memory.max"
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         size = min(size, int(limit))
@@ -31,12 +33,17 @@ def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -
     """Estimated bytes for the weights, gradients and optimizer, and for each sequence."""
     activation = 4 if settings.precision == "fp32" else 2
     hidden = 4 * config.width if config.gated else 2 * config.width
-    layer = 16 * config.dim + activation * (8 * config.dim + hidden)
+    layer, logit = 16 * config.dim + activation * (8 * config.dim + hidden), 14
+    on_gpu = settings.device == "cuda"
+    if on_gpu and settings.compile == "on":  # Fused kernels keep fewer results, and none in fp32.
+        layer, logit = (
+            8 * config.dim + activation * (8 * config.dim + 3 * hidden // 4),
+            activation + 1,
+        )
     scored = config.vocab_size
     if settings.negatives:  # A sampled softmax scores the batch's targets and those.
         scored = min(scored, settings.batch_size * settings.context + settings.negatives)
     buckets = 4 if processes > 1 else 0  # DDP's own copy of the gradients
-    on_gpu = settings.device == "cuda"
     # On a GPU, only a compiled model's attention goes without its mask, and can be flash attention.
     is_masked = on_gpu and settings.compile != "on"
     masks = config.layers * activation * settings.context**2 if is_masked else 0
@@ -46,9 +53,9 @@ def memory_needed(settings: Settings, config: ModelConfig, processes: int = 1) -
         and (is_masked or not _has_flash_attention(settings.precision))
     ):
         layer += 12 * config.heads * settings.context  # torch's last kernel stores the scores.
-    token = config.layers * layer + 14 * scored
+    token = config.layers * layer + logit * scored
     if on_gpu:  # It evaluates as many sequences at a time as it trains, over the whole vocabulary.
-        token = max(token, 10 * config.vocab_size)
+        token = max(token, 9 * config.vocab_size)
     return (18 + buckets) * config.parameters + masks, token * settings.context
 
 
@@ -71,8 +78,11 @@ def micro_batch_size(
             f"it can be {listed(n * processes for n in (share, share + 1) if n)}"
         )
     fixed, each = memory_needed(settings, config, processes)
-    room = (memory_size(settings.device) - fixed) // 2
-    if settings.device != "cuda":  # More is no faster. With dropout, stored runs took up to 1 GB.
+    size = memory_size(settings.device)
+    room = (size - fixed) // 2  # Other programs share this memory.
+    if settings.device == "cuda":  # A tenth is for the gaps between the allocator's blocks.
+        room = int(0.9 * size) - fixed
+    if settings.device == "cpu":  # More is no faster. With dropout, stored runs took up to 1 GB.
         room = min(room, 10**9 if settings.dropout else 5 * 10**8)
     fitting = max(n for n in divisors(share) if n == 1 or n * each <= room)
     if share % (rows := min(share, settings.micro_batch_size or fitting)):

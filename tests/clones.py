@@ -63,7 +63,11 @@ class Clone:
     def compare(self, *flags):
         rate = "" if "--lrs" in words(*flags) else "--lr 0.02"  # Tuning has tests of its own.
         return self.run(
-            "compare", self.small, "--steps 3 --layers 1 --seeds 1 --processes 1", rate, *flags
+            "compare",
+            self.small,
+            "--steps 3 --layers 1 --seeds 1 --processes 1 --no-multiplier",
+            rate,
+            *flags,
         )
 
     def assert_commands_run_the_plain_model(self):

@@ -37,7 +37,7 @@ def no_plot(monkeypatch):
     monkeypatch.setattr(Recorder, "plot", lambda self: None)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_pauses(monkeypatch):
     monkeypatch.setattr("data.readers.patience.FIRST_PAUSE", 0)
 

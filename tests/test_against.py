@@ -56,8 +56,8 @@ def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clon
     flags = "--layers 1 --seeds 1 --extra 1 --across steps=2,3 --out out --against", other
     done = clone.run("compare", clone.small, *flags)
     theirs, ours = results("out/steps=3")["variants"]
-    assert theirs["trials"] and theirs["lr"] == pytest.approx(4 * ours["lr"])
-    assert "trains without --extra" in done.err and done.out.count("Timed together") == 2
+    assert min(map(float, theirs["trials"])) > min(map(float, ours["trials"]))  # where it began
+    assert "trains without --extra" in done.err and done.out.count("Timed in turns") == 2
     clone.compare("--lrs 1e-7 0.01 --out tuned --against", other)
     assert [v["lr"] for v in results("tuned")["variants"]] == [0.01, 0.01]
 
@@ -65,7 +65,7 @@ def test_against_a_folder_takes_each_sides_own_defaults_with_lrs_and_across(clon
 @pytest.mark.slow
 def test_an_edit_that_does_nothing_or_touches_the_scoring_gets_a_warning(clone):
     clone.commit()
-    clone.edit(("batch_size = 64", "batch_size = 8"), file="configs/compare.toml")
+    clone.edit(("batch_size = 32", "batch_size = 8"), file="configs/compare.toml")
     clone.edit(("min(2048, ", "min(1024 * 2, "), file="runtime/evaluation.py")
     out = clone.compare("--against HEAD").out
     assert all(

@@ -166,9 +166,7 @@ def test_no_run_falls_back_to_eager_when_earlier_ones_have_compiled(text, monkey
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_with(f, backend=backend, **options)
-    )
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_with(f, backend=backend))
     with torch._dynamo.config.patch(recompile_limit=1):
         run(text, "--compile on --seeds 1")
     assert sum("cross_entropy" in graph.code for graph in graphs) == 3
@@ -231,7 +229,7 @@ def test_lrs_auto_searches_and_no_rate_is_best_if_all_diverge(text, capsys):
 
 @pytest.mark.slow
 def test_other_training_text_gets_no_verdict_unless_it_is_what_varies(text, capsys):
-    Path("val.txt").write_text(prose(1000, seed=5), encoding="utf-8")
+    Path("val.txt").write_text(prose(1000, seed=5)[::-1], encoding="utf-8")  # in neither text
     for ffn, seed in ("swiglu", 1), ("gelu", 2):
         Path("a.txt").write_text(prose(9000, seed), encoding="utf-8")
         for number in "01":

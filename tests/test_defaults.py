@@ -197,7 +197,7 @@ def test_an_at_sign_in_a_path_is_no_secret():
     assert "a.org:80/b.txt" in hide_secrets(url) and with_secrets(hide_secrets(url)) == url
 
 
-def test_a_damaged_download_is_fetched_again_and_a_good_one_outlasts_its_server(cache):
+def test_a_damaged_download_is_fetched_again_and_a_good_one_outlasts_its_server(cache, no_pauses):
     replies = [(200, {"ETag": "1"}, prose(9000).encode())]
     with answering(lambda *_: replies[-1]) as url:
         expected = ids(f"{url}/a.txt")

@@ -136,7 +136,7 @@ def test_a_comparison_reuses_runs_only_while_the_code_is_the_same(clone):
     clone.edit(("# GPT-2's", "# a comment"), ("Works on each position", "Acts on each position"))
     assert "held-out loss" not in clone.compare("--ffn swiglu gelu").err  # nothing trains
     clone.edit(("weight.zero_()", "weight.fill_(0.01)"))  # the same logits, but another start
-    assert "was another" in clone.refusal(
+    assert "holds another comparison" in clone.refusal(
         "compare", clone.small, "--steps 3 --layers 1 --ffn swiglu gelu --lr 0.02 --out", first
     )
     clone.compare("--ffn swiglu gelu")

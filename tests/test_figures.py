@@ -73,7 +73,7 @@ def test_any_module_logs_figures_and_fit_calls_back_with_them(text):
 
 @pytest.mark.slow
 def test_a_verdict_knows_which_way_is_better_or_says_which_way_it_went(text):
-    flags = SMALL | {"data": reversals(1500), "tokenizer": "chars", "lr": 0.02, "seeds": 2}
+    flags = SMALL | {"data": reversals(1500), "tokenizer": "chars", "lr": 0.02, "seeds": 3}
     results = nanoglu.compare(vary="steps=5,250", metric="val_exact", out="c", **flags)
     short, long = results["variants"]
     assert results["metric"] == "val_exact" and long["val_exact"] > short["val_exact"]

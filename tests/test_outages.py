@@ -30,7 +30,6 @@ def rest_of(request, body, tag):
 
 def test_a_download_goes_on_from_each_cut_through_minutes_of_503(cache, monkeypatch):
     pauses, sent = [], []
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0.25)
     monkeypatch.setattr(patience, "sleep", pauses.append)
 
     def answer(request, number):
@@ -46,7 +45,7 @@ def test_a_download_goes_on_from_each_cut_through_minutes_of_503(cache, monkeypa
 
 
 @pytest.mark.parametrize("obeys", [True, False])
-def test_a_file_that_changes_during_a_cut_is_not_spliced(cache, obeys):
+def test_a_file_that_changes_during_a_cut_is_not_spliced(cache, obeys, no_pauses):
     def answer(request, number):
         if number == 1:
             return 200, {"ETag": "one", "Content-Length": len(BODY)}, BODY[:4000]

@@ -264,7 +264,7 @@ def test_urls_are_read_like_files():
             documents(f"{url}/missing.txt")
 
 
-def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch):
+def test_a_refusing_silent_or_dropping_server_gets_a_message(monkeypatch, no_pauses):
     class Dropping(SimpleHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\nsome")

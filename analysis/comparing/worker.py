@@ -58,7 +58,11 @@ def main() -> None:
         requests.put("")
         signal.raise_signal(signal.SIGTERM)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    def stop(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The pool sends another as this one ends.
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
     train = importlib.import_module("nanoglu.train" if installed else "train")
     threading.Thread(target=listen, daemon=True).start()
     for request in map(json.loads, iter(requests.get, "")):

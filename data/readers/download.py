@@ -23,10 +23,15 @@ class Unreachable(Missing):
     """The network has failed, which says nothing about the source."""
 
 
+def _network_errors() -> tuple[type[Exception], ...]:
+    import requests
+    import urllib3
+
+    return requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError
+
+
 def download(url: str) -> Path:
     """`url` is without its secrets, as the settings have it."""
-    import requests
-
     path = cache_folder() / "downloads" / digest(url)
     # A copy without a checksum is used only when the server cannot be asked.
     is_good = is_intact(path)
@@ -34,7 +39,7 @@ def download(url: str) -> Path:
         if not (whole := with_secrets(url)):
             raise ConnectionError("its secret was not stored; give the whole URL again")
         _update(url, whole, path, is_good)
-    except (requests.RequestException, ConnectionError) as error:
+    except _network_errors() as error:
         problem = f"{url} cannot be fetched ({_cause(error, url)})"
         if not is_good and (not path.exists() or Path(f"{path}.seal").exists()):
             advice = "without a network, copy the file here and name it with --data"
@@ -54,8 +59,6 @@ def _cause(error: BaseException, url: str) -> object:
 
 def _update(url: str, whole: str, path: Path, is_good: bool) -> None:
     """Fetch it unless a good copy has the server's version. A read that is cut goes on."""
-    import requests
-
     stored, patience = path.with_suffix(".version"), Patience(url)
     have = stored.read_text() if is_good and stored.exists() else None
     with ExitStack() as stack:
@@ -75,7 +78,7 @@ def _update(url: str, whole: str, path: Path, is_good: bool) -> None:
                         file.truncate(file.seek(0))
                     _receive(reply, file, int(begun.get("Content-Length") or 0))
                     break
-            except (requests.RequestException, ConnectionError) as error:
+            except _network_errors() as error:
                 reached = max(reached, file.tell() if file else 0)
                 # Without a network, or with a good copy at hand, nobody wants to wait for long.
                 is_worth_it = reached or (isinstance(error, Busy) and not is_good)
@@ -119,7 +122,7 @@ def _ask(url: str, whole: str, reached: int, begun: Any) -> Any:
 
 def _receive(reply: Any, file: BinaryIO, size: int) -> None:
     with progress("downloading", size, "B", unit_scale=True, initial=file.tell()) as bar:
-        for block in reply.iter_content(CHUNK):
+        while block := reply.raw.read1(CHUNK, decode_content=True):  # whatever has arrived
             bar.update(file.write(block))
     if not file.tell():
         raise ConnectionError("the server sent nothing")
