@@ -102,7 +102,8 @@ def judge(name: str, flags: list[str]) -> dict:
         with TemporaryDirectory() as clone:
             subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
             apply(EDITS[name], Path(clone))
-            command = [sys.executable, f"{clone}/compare.py", "--against", "HEAD", *flags]
+            command = [sys.executable, f"{clone}/compare.py", "--against", "HEAD"]
+            command += "--no-multiplier", *flags
             subprocess.run([*command, "--out", str(out)], stdout=sys.stderr, check=True)
     return json.loads((out / RESULTS).read_text("utf-8"))["variants"][1]
 

@@ -81,18 +81,17 @@ def left_by_tuning(entry: Entry) -> float:
 
 
 def ffn_table(results: Results) -> str:
-    rows = [["Cell", "FFN", "Loss", "Minus SwiGLU", "Interval", "Verdict", "Time"]]
+    rows = [["Cell", "FFN", "Loss", "Minus SwiGLU", "Interval", "Verdict"]]
     for cell in FFN_CELLS:
         if cell not in results:
-            rows.append([cell.title, "", "", "", "", UNTRAINED, ""])
+            rows.append([cell.title, "", "", "", "", UNTRAINED])
             continue
         baseline, *others = results[cell]
         loss = f"{fmean(baseline['val_loss']):.3f}"
-        rows.append([cell.title, NAMES[baseline["name"]], loss, "", "", "", "1.00"])
+        rows.append([cell.title, NAMES[baseline["name"]], loss, "", "", ""])
         for entry in others:
             found, loss = gap(entry, baseline, GAPS), f"{fmean(entry['val_loss']):.3f}"
-            time = f"{baseline['tokens_per_s'] / entry['tokens_per_s']:.2f}"
-            rows.append(["", NAMES[entry["name"]], loss, *found.figures, found.verdict, time])
+            rows.append(["", NAMES[entry["name"]], loss, *found.figures, found.verdict])
     return markdown_table(rows)
 
 

@@ -18,7 +18,7 @@ from common.messages import ROOT, UserError
 MARGIN = 0.01  # nats a token, within which two variants count as equal
 
 RECIPE = "--seed 400 --vocab-size 1024 --precision fp32 --compile off --eval-every 1000"
-RECIPE += " --hold-out by-position --context 64 --momentum 0.85 --warmup 0.3"
+RECIPE += " --no-multiplier --hold-out by-position --context 64 --momentum 0.85 --warmup 0.3"
 FFNS = "--ffn swiglu geglu gelu relu2"
 # Both sizes train on just over 20 tokens for each parameter outside the embedding.
 SMALL = "--dim 48 --layers 3 --heads 3 --kv-heads 1 --batch-size 32 --steps 750"

@@ -21,7 +21,7 @@ data.parent.mkdir(exist_ok=True)
 data.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 recipe = {"data": data, "tokenizer": "chars", "val_bytes": 50_000, "steps": steps, "lr": 0.04}
-recipe |= {"dim": 48, "context": 32, "embed_init": 0.0}
+recipe |= {"dim": 48, "kv_heads": 2, "context": 32, "batch_size": 64, "embed_init": 0.0}
 results = nanoglu.compare(
     ffn=["swiglu", "gelu"], metric="val_exact", seeds=seeds, processes=2, **recipe
 )

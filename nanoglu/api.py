@@ -29,7 +29,7 @@ from data.tokenizer import Tokenizer
 from model import FFNS, Llama, ModelConfig, Variant
 from runtime import machine
 from runtime.chat import encode_chat
-from runtime.evaluation import score
+from runtime.evaluation import ByPosition, score
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.metrics import Line, OnStep, read_log
@@ -79,8 +79,10 @@ class Loaded:
             raise UserError("there is no text to score")
         settings = Settings(context=min(self.model.config.context, 2048), precision="fp32")
         losses: list[float] = []
+        by_position = ByPosition(settings.context)
 
         def keep(batch: Any, is_scored: Any) -> None:
+            by_position(batch, is_scored)
             losses.extend(batch[is_scored].tolist())
 
         with TemporaryDirectory() as folder:
@@ -89,6 +91,7 @@ class Loaded:
             tokens = Tokens(ids, self.tokenizer.size, describe(source))
             with tokens.file:
                 scores = score(self.model, tokens, settings, keep)
+                scores["by_position"] = by_position.bands()
                 if per_token:
                     scores["token_ids"] = tokens.read(1, tokens.scored).tolist()
                     scores["token_losses"] = losses

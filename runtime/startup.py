@@ -5,10 +5,14 @@ import signal
 import sys
 from pathlib import Path
 
+
+def _runs_one_of_our_commands() -> bool:
+    script = Path(sys.argv[0] if sys.argv else "").resolve()
+    return script.parent == Path(__file__).resolve().parents[1] and script.suffix == ".py"
+
+
 # Ctrl-C during a command's imports ends it at once and in silence. `command` then takes it back.
-_script = Path(sys.argv[0] if sys.argv else "").resolve()
-_is_ours = _script.parent == Path(__file__).resolve().parents[1] and _script.suffix == ".py"
-if _is_ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+if _runs_one_of_our_commands() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 # A CPU thread that waits for the others spins this often before it sleeps. With torch's default,

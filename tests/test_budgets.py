@@ -57,6 +57,7 @@ def test_a_run_and_a_dry_run_count_what_an_edit_computes(clone, patch):
     assert f"{expected:,} FLOPs a token" in clone.train("--dry-run").out
 
 
+@pytest.mark.slow
 def test_equal_tokens_and_flops_give_other_steps(text):
     found = run(text, "--seeds 1 --vary batch-size=8,16,4 --equal tokens")["variants"]
     assert [len(column(Path("out", v["runs"][0]), "train_loss")) for v in found] == [6, 3, 12]
@@ -144,6 +145,7 @@ def test_what_becomes_of_a_gain(first, last, word):
     assert course(*(Multiplier(x, x - 0.04, x + 0.04) for x in (first, last))) == word
 
 
+@pytest.mark.slow
 def test_depth_width_and_steps_grow_with_the_size(capsys):
     compare.main(words("--across size=0.1M,1.6M --ffn swiglu gelu --max-epochs 99 --dry-run"))
     said = capsys.readouterr().out

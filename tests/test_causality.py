@@ -82,6 +82,7 @@ def test_a_leak_in_the_kernel_or_a_replaced_function_is_refused(text, monkeypatc
     assert "the model sees the future" in refusal(train, text, "b")
 
 
+@pytest.mark.slow
 def test_a_leak_behind_a_setting_is_refused_before_any_run_of_a_comparison(clone):
     clone.edit(
         ("norm_eps: float = 1e-5", "norm_eps: float = 1e-5\n    conv: int = 0"),

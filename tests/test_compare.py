@@ -193,6 +193,7 @@ def test_across_makes_a_comparison_of_each_cell_and_trains_only_what_is_new(text
     assert "holds another comparison" in refusal(run, text, flags, "steps=8,3 --optimizer adamw")
 
 
+@pytest.mark.slow
 def test_a_report_states_its_setup_and_a_command_that_checks_early_training(text, capsys):
     setup = run(text, "--ffn swiglu gelu --seeds 1")["setup"]
     assert (setup["tokens"], setup["optimizer"], setup["precision"]) == ("1,536", "muon", "fp32")

@@ -98,6 +98,7 @@ def damage(path, rng):
     return kind
 
 
+@pytest.mark.slow
 def test_whatever_file_is_damaged_each_command_is_right_or_says_so(run, pristine):
     def restore():
         for name in "run", "cache":

@@ -172,6 +172,7 @@ def test_nanogpts_characters_are_not_read_as_another_tokenizers_ids():
     assert "ids go up to 64" in refusal(train, "train.bin", "run", "--tokenizer large.json")
 
 
+@pytest.mark.slow
 def test_no_secret_of_a_comparisons_urls_is_stored_or_shown(capsys, cache):
     logins = []
 
@@ -253,7 +254,7 @@ def test_a_resume_takes_last_and_names_init_from_for_anything_else(text):
     train(text, "run", "--steps 2 --keep-every 1")
     resume("run/last", "--steps 3")
     assert saved_step(Path("run")) == 3
-    assert "--init-from run/step-1" in refusal(resume, "run/step-1")
+    assert "--init-from run/best" in refusal(resume, "run/best")
     assert "--init-from run/last" in refusal(resume, "run", "--lr 0.005")
 
 

@@ -234,7 +234,7 @@ def test_a_print_in_model_py_fires_for_every_token(clone, trained):
 
 def test_a_term_too_small_to_show_in_the_loss_is_still_computed(clone):
     clone.edit((LOSS, LOSS + " + 1e-9 * (print('<>') or logits.logsumexp(-1).square().mean())"))
-    assert clone.train("--steps 3").out.count("<>") == 3
+    assert clone.train("--steps 3").out.count("<>") == 3 + 1  # One pass counts the FLOPs.
 
 
 OWN_LOSSES = """logits, flat = forward(inputs), targets.view(-1)

@@ -26,8 +26,7 @@ def ids(*names, **settings):
 
 
 @pytest.fixture(autouse=True)
-def no_pauses(monkeypatch, cache):
-    monkeypatch.setattr(download, "BACKOFF", 0)
+def a_text(no_pauses, cache):
     Path("a.txt").write_text(TEXT, encoding="utf-8")
 
 
@@ -50,7 +49,7 @@ def test_what_prepare_only_made_trains_where_the_text_is_missing(cache, monkeypa
     resume(".", "--steps 5")
 
 
-def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache, no_pauses):
+def test_a_urls_secret_is_stored_nowhere_and_the_run_still_resumes(cache):
     with answering(lambda *_: (200, {}, TEXT.encode())) as url:
         flags = "--steps 2 --data", [f"{url}/a.txt?v=1&token=s3cret"]
         resume(train("a.txt", "run", *flags), "--steps 3")
@@ -86,7 +85,7 @@ def answering(answer):
     return serving(Handler)
 
 
-def test_a_password_in_a_url_logs_in_and_is_never_shown(no_pauses):
+def test_a_password_in_a_url_logs_in_and_is_never_shown():
     def answer(request, number):
         assert not request.headers["User-Agent"].startswith("Python-urllib")  # Cloudflare bars it.
         right = (
@@ -112,7 +111,7 @@ def test_text_that_the_server_compresses_is_text(name):
         assert ids(f"{url}/{name}") == ids("a.txt")
 
 
-def test_a_server_that_is_not_ready_is_asked_again_and_its_excuse_is_no_text(no_pauses):
+def test_a_server_that_is_not_ready_is_asked_again_and_its_excuse_is_no_text():
     def answer(request, number):
         return (200, {}, TEXT.encode()) if number == 30 else (202, {}, b"Your file is on its way.")
 

@@ -142,6 +142,7 @@ def test_a_second_ctrl_c_leaves_at_once(text):
     assert process.returncode == 130 and not Path("run/last").exists()
 
 
+@pytest.mark.slow
 def test_after_sigkill_the_run_resumes_to_the_same_end_and_logs_each_step_once(text, unbroken):
     process = start(ROOT / "train.py", TINY, "--data", text, "--out run --save-every 20", LONG)
     wait_for_step("run", 55, process)
@@ -181,6 +182,7 @@ def test_the_folder_resumes_and_samples_as_it_stands_before_every_rename(text, m
         assert_same_run("run", moment)
 
 
+@pytest.mark.slow
 def test_a_full_disk_gets_a_message_and_keeps_the_earlier_checkpoint(copy):
     import resource
 

@@ -10,6 +10,7 @@ from helpers import ROOT, finish, refusal, start, words
 import train
 from configs.settings import Settings, preset_names
 from runtime import machine, memory
+from runtime.optimizer import default_lr
 from runtime.store.options import read_config, read_options
 
 
@@ -72,7 +73,8 @@ def test_presets_are_valid_listed_and_equally_large_for_every_ffn(name, capsys):
     settings.check()
     plain = replace(settings, ffn="gelu")
     assert settings.model_config().parameters == plain.model_config().parameters
-    assert settings.lr is None  # so that --optimizer alone switches to a fitting rate
+    adamw, _ = train.read_options(["--config", name, "--optimizer", "adamw"])
+    assert adamw.lr == default_lr(adamw)  # --optimizer alone switches to a fitting rate.
     with pytest.raises(SystemExit):
         train.main(["--help"])
     assert name in capsys.readouterr().out

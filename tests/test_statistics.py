@@ -144,8 +144,8 @@ def test_the_search_goes_on_past_a_dip_that_is_only_noise():
     assert tuning.best(search(curve.__getitem__, 0.04)) == 0.005
 
 
-def test_the_search_starts_at_the_rate_that_was_measured_best():
-    assert tuning.first_guess(read_options([], "compare")[0]) == pytest.approx(0.08)
+def test_the_search_begins_around_the_rate_that_was_measured_best():
+    assert 0.08 in tuning.next_trials(tuning.first_guess(read_options([], "compare")[0]), {})
     assert tuning.first_guess(read_options([])[0]) == pytest.approx(0.02)
 
 

@@ -136,6 +136,7 @@ def test_only_an_edit_of_what_a_shortcut_writes_turns_it_off_for_both(text, mode
     assert named == (model is Bare)
 
 
+@pytest.mark.slow
 def test_a_verdict_says_what_more_a_variant_has_spent(text):
     flags = QUICK | {"data": text, "seeds": 2}
     more = nanoglu.compare(batch_size=[8, 16], **{n: flags[n] for n in flags if n != "batch_size"})
@@ -175,6 +176,7 @@ def test_whatever_a_program_replaces_is_noticed(name, value, monkeypatch):
     assert not is_as_in_files(nanoglu.Llama, "swiglu")
 
 
+@pytest.mark.slow
 def test_a_further_variant_trains_only_itself_and_an_extended_run_is_not_taken(text, capsys):
     flags = "--seeds 1 --ffn swiglu gelu"
     run(text, flags)
@@ -186,6 +188,7 @@ def test_a_further_variant_trains_only_itself_and_an_extended_run_is_not_taken(t
     assert not run(text, flags, "--steps 7")["notes"]
 
 
+@pytest.mark.slow
 def test_another_metric_leaves_the_first_report_and_speed_is_timed_in_turns(text, monkeypatch):
     monkeypatch.setattr("analysis.comparing.turns.ROUNDS", 2)
     monkeypatch.setattr("analysis.comparing.training.ROUNDS", 2)

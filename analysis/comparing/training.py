@@ -36,7 +36,7 @@ from common.messages import (
     note,
     progress,
 )
-from configs.settings import Values
+from configs.settings import Values, preset_names
 
 
 class Trainer:
@@ -110,7 +110,9 @@ class Trainer:
         """--lrs tunes each variant. Without any word on the rate, those that need it are tuned."""
         sides, (first, *others) = planned.sides, planned.sides
         rates = {name: float(side.settings.lr or 0) for name, side in sides.items()}
-        is_given = as_typed(planned.given).lr or "lr" in map(setting_of, vary_specs(self.flags))
+        is_given = "lr" in {*planned.given, *map(setting_of, vary_specs(self.flags))}
+        if planned.given.get("config") not in preset_names():  # A preset's only starts the search.
+            is_given = is_given or bool(as_typed(planned.given).lr)
         if is_given and not self.flags.lrs:
             return rates
         tunes_all = self.flags.lrs or (self.against and self.against.may_move_rate)
