@@ -1,7 +1,5 @@
 """Training and decoding speed, beside transformers on the same shape: `make bench`."""
 
-from runtime.flops import estimate_flops
-
 from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
 
 import json
@@ -33,6 +31,7 @@ from common.messages import command, note
 from configs.flags import parse
 from configs.settings import Device
 from runtime import machine
+from runtime.flops import estimate_flops
 from runtime.generation import Sampling
 from runtime.store.checkpoint import Checkpoint
 from runtime.store.folder import read_run_settings
