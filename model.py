@@ -25,7 +25,7 @@ from torch import Tensor, nn
 class Variant(NamedTuple):
     activation: Any  # a function, or an nn.Module or its class, of which each layer gets its own
     gated: bool  # down(act(gate(x)) * up(x)) if so, else down(act(up(x)))
-    hidden_act: str = ""  # what transformers calls the activation, if it has it
+    hidden_act: str = ""  # its name in Hugging Face's transformers library, if it has one
 
 
 # What --ffn chooses from. A row may also be a module's class, which then replaces FeedForward.
@@ -48,7 +48,7 @@ def ffn_width(
     """The 8/3 rule, which keeps a comparison of FFNs from being one of sizes.
 
     A plain FFN has two D x 4D matrices, so 8D² parameters. A gate adds a third matrix, and at a
-    width of 8D/3 the three hold the same 8D².
+    width of 8D/3 the three hold the same 8D². `multiplier` scales either, as larger LLaMAs do.
     """
     if multiple_of is None:
         # Round widths multiply faster. Rounding by at most dim / 32 keeps the FFNs within 1%.
@@ -77,7 +77,7 @@ class ModelConfig:
     head_size: int | None = None  # The size of a head. Without it, dim / heads.
     qk_norm: bool = False  # Normalise each head's queries and keys, as Qwen3 does.
     rope_scaling: tuple[float, ...] = ()  # Llama 3's four numbers, such as 8 1 4 8192.
-    # A field added here, with a default, is also a flag, a TOML key and a target of --vary.
+    # A field added here, with a default, is also a flag, which compare.py can --vary.
 
     @property
     def head_dim(self) -> int:
@@ -85,7 +85,8 @@ class ModelConfig:
 
     @property
     def gated(self) -> bool:
-        return getattr(FFNS[self.ffn], "gated", True)  # A row that is a class may not say.
+        # A class in FFNS counts as gated, unless it has `gated = False`.
+        return getattr(FFNS[self.ffn], "gated", True)
 
     @property
     def width(self) -> int:
@@ -115,7 +116,7 @@ class Linear(nn.Linear):
             return F.linear(x, self.weight)
         return F.linear(x, F.embedding(rows, self.weight))  # F.embedding is weight[rows].
 
-    def extra_repr(self) -> str:
+    def extra_repr(self) -> str:  # what print(model) shows
         outputs = ", ".join(f"{name}={size}" for name, size in self.parts.items())
         return f"{self.weight.shape[1]}, {outputs}"
 
@@ -148,7 +149,7 @@ def rope_table(config: ModelConfig) -> Tensor:
     """
     # A head is H/2 pairs of numbers. The first pair turns one radian a position, which tells
     # neighbours apart; the last turns about 1 / rope_theta, which tells near from far.
-    pairs = torch.arange(config.head_dim // 2, dtype=torch.float64)
+    pairs = torch.arange(config.head_dim // 2, dtype=torch.float64)  # so far angles stay exact
     frequencies = config.rope_theta ** (-2 * pairs / config.head_dim)
     if config.rope_scaling:
         # Llama 3 stretches its context by slowing down the pairs that made under `few` turns in
@@ -220,7 +221,7 @@ class Attention(nn.Module):
         B, T, D = x.shape
         qkv = self.qkv_proj(x).view(B, T, -1, self.head_dim)  # (B, T, heads + 2 kv_heads, H)
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 2)
-        if self.has_qk_norm:  # It keeps the scores from growing without bound.
+        if self.has_qk_norm:  # It keeps the scores from growing without bound, and works in fp32.
             q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
         cos, sin = cos.to(v.dtype), sin.to(v.dtype)  # 16 bits, under mixed precision
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)  # Values carry no position.
@@ -247,7 +248,7 @@ class FeedForward(nn.Module):
         self.activation = _make_activation(activation, config)
         if self.gated:
             self.gate_up_proj = Linear(config.dim, gate_proj=config.width, up_proj=config.width)
-        else:
+        else:  # There is no gate, so it holds only up_proj.
             self.gate_up_proj = Linear(config.dim, up_proj=config.width)
         self.down_proj = Linear(config.width, down_proj=config.dim)
 
@@ -265,7 +266,7 @@ class Block(nn.Module):
         super().__init__()
         self.input_layernorm = RMSNorm(config)
         self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(config)
+        self.post_attention_layernorm = RMSNorm(config)  # the FFN's; the names are transformers'
         if isinstance(FFNS[config.ffn], Variant):
             self.mlp = FeedForward(config)
         else:  # The row is a module's class.
@@ -273,8 +274,8 @@ class Block(nn.Module):
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, past: Tensor | None) -> Tensor:
-        # Each half reads a normalised copy of x and adds its result to x. The sum itself, the
-        # residual stream, is never normalised, so gradients reach the first layer undiminished.
+        # Each half reads a normalised copy of x and adds its result to x. No block normalises
+        # the sum, the residual stream, so gradients reach the first layer undiminished.
         x = x + self.drop(self.self_attn(self.input_layernorm(x), cos, sin, past))
         return x + self.drop(self.mlp(self.post_attention_layernorm(x)))
 
@@ -292,15 +293,15 @@ class Candidates(NamedTuple):
 
     ids: Tensor  # (C,): the batch's targets, and a random sample of the other tokens
     log_counts: Tensor  # (C,): the log of how many tokens each one stands for
-    places: Tensor  # (V,): where each of those tokens stands in `ids`
+    places: Tensor  # (V,): for a token's id, its place in `ids`, if it has one
 
     def places_of(self, targets: Tensor) -> Tensor:
-        """The targets as numbers among the C candidates. A target of -100 stays as it is."""
+        """The targets as numbers among the C candidates. -100, for "do not learn", stays."""
         return torch.where(targets < 0, targets, self.places[targets])
 
 
 class Llama(nn.Module):
-    rope: Tensor
+    rope: Tensor  # `register_buffer` sets it; this line is for type checkers.
 
     def __init__(self, config: ModelConfig, seed: int | None = 0):
         """`seed=None` skips `initialize`, for a model that a checkpoint is about to fill."""
@@ -356,7 +357,7 @@ class Llama(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
     def initialize(self, seed: int) -> None:
-        """Set every `Linear`. Other parameters keep what their constructors gave them.
+        """Set each `Linear` that its constructor has left alone. Other parameters stay as made.
 
         Each follows from the seed and its own name, so models with different FFNs share all their
         other weights. That takes noise out of a comparison between them.
@@ -371,7 +372,7 @@ class Llama(nn.Module):
                 weight.zero_()  # Every block starts as the identity.
                 continue
             # 1 / sqrt(inputs) keeps outputs as large as inputs. Small embeddings make the first
-            # prediction uniform, so the first loss is about log(V).
+            # prediction nearly uniform, so the first loss is about log(V).
             std = 0.02 if name in ("embed_tokens", "lm_head") else weight.shape[1] ** -0.5
             weight.copy_(std * torch.randn(weight.shape, generator=_generator_for(name, seed)))
 
@@ -385,7 +386,7 @@ class Llama(nn.Module):
         return tokens
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """What a checkpoint holds: views of each parameter and buffer, named as in transformers."""
+        """Views of the tensors that a checkpoint holds, named as in transformers."""
         return _named_as_in_transformers(self)
 
 
@@ -399,7 +400,8 @@ def _scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor)
         if sharing > 1:  # Most GPU kernels take no grouped heads.
             k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
         return F.scaled_dot_product_attention(q, k, v, mask)
-    with torch.autocast("cpu", enabled=False):  # A CPU's backward pass is slower in bf16.
+    # Mixed precision is turned off here, since a CPU's backward pass is slower in 16 bits.
+    with torch.autocast("cpu", enabled=False):
         q, k, v = q.float(), k.float(), v.float()
         if _is_lower_triangle(mask):  # Told so, the kernel skips the half that no query sees.
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -407,7 +409,8 @@ def _scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor)
 
 
 def _is_lower_triangle(mask: Tensor) -> bool:
-    if torch.compiler.is_compiling():  # It has no values yet. runtime/compiling.py looks instead.
+    # While torch.compile traces the code, the mask has no values. runtime/compiling.py looks then.
+    if torch.compiler.is_compiling():
         return False
     is_square = mask.ndim == 2 and mask.shape[0] == mask.shape[1] > 1
     return is_square and mask.dtype == torch.bool and mask.equal(torch.ones_like(mask).tril_())
@@ -416,12 +419,13 @@ def _is_lower_triangle(mask: Tensor) -> bool:
 def _make_activation(activation: Any, config: ModelConfig) -> Callable[[Tensor], Tensor]:
     """A function is used as it is. Of a module or its class, each layer gets its own."""
     if not isinstance(activation, type):
-        return copy.deepcopy(activation)
+        return copy.deepcopy(activation)  # It copies a module, and returns a function unchanged.
     takes_config = "config" in inspect.signature(activation).parameters
     return activation(config) if takes_config else activation()
 
 
 def _generator_for(name: str, seed: int) -> torch.Generator:
+    """Random numbers that depend only on the seed and the name, hashed to a seed of 32 bits."""
     digest = hashlib.sha256(f"{seed} {name}.weight".encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:4]))
 
@@ -446,7 +450,7 @@ def _named_as_in_transformers(model: Llama) -> Iterator[tuple[str, Tensor]]:
             parent, stacked, _ = name.rsplit(".", 2)
             parts = getattr(model.get_submodule(f"{parent}.{stacked}"), "parts", {})
             names = [f"{parent}.{part}.weight" for part in parts]
-            if names and saved.isdisjoint(names):
+            if names and saved.isdisjoint(names):  # unless an edit has its own layers or names
                 views = dict(zip(names, views[name].split([*parts.values()]), strict=True))
-        for key, view in views.items():
+        for key, view in views.items():  # transformers keeps all but lm_head under "model.".
             yield key if key.startswith("lm_head.") else f"model.{key}", view

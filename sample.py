@@ -4,7 +4,7 @@
 tokens, and tokens back into text. Shapes: B = samples, T = positions and V = vocab_size.
 """
 
-from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It sets threads up before torch loads.
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +29,7 @@ def sample_token(logits: Tensor, how: Sampling, generator: torch.Generator) -> T
         return logits.argmax(-1, keepdim=True)
     # A temperature below 1 makes the likely tokens likelier, and one above 1 evens them out.
     logits = logits / how.temperature
-    if how.top_k == 0 and how.top_p == 1:
+    if how.top_k == 0 and how.top_p == 1:  # Both are off.
         return draw(logits.softmax(-1), generator)
 
     # Top-k keeps the k likeliest tokens. `topk` also sorts them, which top-p needs.
@@ -63,29 +63,29 @@ def generate_tokens(
     """Extend the prompts (B, T), and yield each step's B new tokens."""
     device, context = checks.device_of(model), model.config.context
     capacity = min(context, tokens.shape[1] + how.max_new_tokens)
-    use_cache = checks.suits_cache(model, capacity)  # An edit may need more than the cache keeps.
+    use_cache = checks.suits_cache(model, capacity)  # False if an edit makes the cache wrong.
 
     tokens, cache = tokens[:, -context:].to(device), None
     for _ in range(how.max_new_tokens):
         if tokens.shape[1] > context:  # The context is full, so start again from its later half.
             tokens, cache = tokens[:, -max(1, context // 2) :], None
         if use_cache:
-            if cache is None:
+            if cache is None:  # It is the KVCache of the model.py that this model was built from.
                 cache = checks.code_of(model).KVCache(model.config, len(tokens), capacity, device)
             # The model reads what its cache lacks: first the prompt (prefill), then each new token.
             logits = model(tokens[:, cache.length :], cache=cache, last_only=True)[:, -1]
         else:
             logits = model(tokens)[:, -1]
-        new = sample_token(logits.cpu(), how, generator)
+        new = sample_token(logits.cpu(), how, generator)  # The generator is on the CPU.
         tokens = torch.cat([tokens, new.to(device)], 1)
         yield new.flatten().tolist()
 
 
 def stream(model: Llama, tokenizer: Tokenizer, how: Sampling) -> Iterator[tuple[int, str]]:
     """Continue `how.prompt`, and yield (a sample's number, more of its text)."""
-    generator = how.generator()
+    generator = how.generator()  # of random numbers, from the seed
     # Token healing: "the lad" may be the beginning of "the ladder", in which " ladder" is one
-    # token. So each sample first picks one of the ways to spell its prompt, by their probability.
+    # token. So each sample first draws one of the ways to spell its prompt, as it draws a token.
     prompts, log_probabilities = ways_to_begin(model, tokenizer, how)
     samples = []
     for number in range(how.num_samples):
@@ -106,7 +106,7 @@ def write_samples(
     for new_tokens in generate_tokens(model, prompts, how, generator):
         for sample, token in zip(samples, new_tokens, strict=True):
             if not sample.ended:
-                yield sample.number, sample.add(token)
+                yield sample.number, sample.add(token)  # `add` gives its text, and sees the end.
         if all(sample.ended for sample in samples):
             break
 
@@ -115,12 +115,12 @@ def continue_ids(
     model: Llama, tokenizer: Tokenizer, ids: list[int], how: Sampling
 ) -> Iterator[str]:
     """One sample that goes on from exactly these tokens, as the answer in a chat does."""
-    sample = Sample(0, tokenizer, Prompt(ids), replace(how, prompt=""))
+    sample = Sample(0, tokenizer, Prompt(ids), replace(how, prompt=""))  # The ids replace its text.
     for _, text in write_samples(model, [sample], how, how.generator()):
         yield text
 
 
-@command  # It shows a user's mistake as one line, with no traceback.
+@command  # It passes the command line in, and shows a user's mistake as one line.
 def main(argv: list[str]) -> None:
     flags = read_flags(argv)
     model, checkpoint = open_model(flags)
@@ -135,7 +135,7 @@ def main(argv: list[str]) -> None:
         for prompt in typed_lines(how.prompt):
             how = replace(how, prompt=prompt)
             print_samples(stream(model, tokenizer, how), how)
-    elif flags.copies:
+    elif flags.copies:  # Mark what the samples copy from the training text.
         print_copies(stream(model, tokenizer, how), how, checkpoint)
     else:
         print_samples(stream(model, tokenizer, how), how)

@@ -1,11 +1,11 @@
 """Train a model. `train` makes the parts and runs the loop. docs/how-it-works.md goes beside it."""
 
-from runtime import startup  # noqa: F401  # isort: skip  # It has to come before torch.
+from runtime import startup  # noqa: F401  # isort: skip  # It sets threads up before torch loads.
 
 import torch
 from torch import Tensor
 
-from analysis.review import show_last_lines
+from analysis.review import show_results
 from analysis.summary import describe_without_training
 from analysis.watching import watch
 from common.messages import command
@@ -34,15 +34,16 @@ def train(
 ) -> Run:
     """Train with settings from `read_options`. `on_step` takes the place of the progress bar."""
     job = Job(settings.device, settings.precision)  # This process, and on several GPUs the others.
+    # `start` is the run's folder, with the checkpoint and the step to begin from, if it has any.
     with open_folder(settings, resume, job) as start:
         # 1. The text, as token ids. Unless a tokenizer is given, one is trained on it.
         corpus = prepare_text(settings, start, job)
-        settings = settle(settings, corpus, start, job)  # From here on, they never change.
+        settings = settle(settings, corpus, start, job)  # such as the steps that suit the text
 
         # 2. The model.
         with job.together():  # If one process fails in this block, all of them stop.
             model = make_model(settings, corpus, start, model_class).to(job.device)
-            check_model(model, settings, corpus.train, job.size)  # Can it see the future?
+            check_model(model, settings, corpus.train, job.size)  # No position may see later ones.
 
         # 3. The optimizer. Any of torch's can stand here, and is saved and resumed.
         optimizer = make_optimizer(model, settings)
@@ -52,17 +53,18 @@ def train(
         run = Run(settings, job, start, corpus, model, optimizer)
         softmax = SampledSoftmax(settings, corpus.train, model, job)  # a shortcut, for --negatives
 
-        # 5. `forward` is the model made faster: in 16 bits, on every GPU at once, and compiled.
+        # 5. `forward` is the model made faster, as the settings allow: in 16 bits, on every GPU at
+        # once, and compiled. The optimizer learns to skip a step that overflows in fp16.
         forward, optimizer = job.wrap(model, optimizer)
         if settings.compile == "on":
             forward = compile_model(forward)
 
         if settings.init_from and run.step == 0:
-            begin_fine_tuning(run)
+            begin_fine_tuning(run)  # It scores the weights as they came, for the run to beat.
         report = watch(run, on_step)  # It shows each step: the progress bar, samples and plots.
 
         # 6. The loop. Ctrl-C waits for the end of a step, which is then saved.
-        rows = job.own_rows(settings.batch_size)  # With one process, these are all of a batch's.
+        rows = job.own_rows(settings.batch_size)  # its part of each batch: all, if it is alone
         with stopping_safely(run, quietly=on_step is not None) as should_stop:
             while run.step < run.timetable.steps:
                 run.step += 1
@@ -73,6 +75,7 @@ def train(
                 candidates = softmax.candidates(step, batch)  # None is the whole vocabulary.
 
                 # Forward and backward, in micro-batches that fit the memory. Gradients add up.
+                # `step` and `seed` decide their dropout.
                 step_loss = torch.zeros((), device=job.device)
                 micro_batches = job.micro_batches(batch, run.micro_batch_size, step, seed)
                 for inputs, targets, share in micro_batches:
@@ -82,7 +85,7 @@ def train(
                         loss = forward(inputs, targets, candidates=candidates)
                     loss = share * loss  # A quarter of the batch's targets counts for a quarter.
                     step_loss += loss.detach()
-                    loss = job.scale_for_fp16(loss)  # In bf16 and fp32, this does nothing.
+                    loss = job.scale_for_fp16(loss)  # fp16 would round tiny gradients to 0.
                     loss.backward()
 
                 # Shorten a gradient that is too long, set the learning rate, and update.
@@ -120,33 +123,33 @@ def after_step(run: Run, loss: Tensor, grad_norm: Tensor, stopping: bool, report
 
     figures, scores, line = {}, {}, {}
     if logging or saving:  # Reading a number makes the CPU wait for the GPU, so other steps do not.
-        figures = figures_of(run.model)  # whatever an edited model has put in `self.figures`
-        figures["train_loss"] = run.mean_loss(loss)
+        figures = figures_of(run.model)  # more numbers to log, from any module's `self.figures`
+        figures["train_loss"] = run.mean_loss(loss)  # over the processes
         figures["lr"] = run.optimizer.param_groups[0]["lr"]
         figures["grad_norm"] = grad_norm
     with run.log.paused():  # What follows does not count towards the tokens a second.
         if evaluating:
             scores = evaluate(run)
         elif saving:  # This very update may have ruined the weights, so one batch tries them.
-            evaluate(run, batches=1)
+            evaluate(run, batches=1)  # A loss that is not finite ends the run before it saves.
         if logging:
             line = run.write_line(figures | scores)
         if evaluating:
             run.save_if_best(scores)  # best/ is for sampling.
         if settings.keep_every and step % settings.keep_every == 0:
-            run.save_with_state(f"step-{step}", scores)
+            run.save_with_state(f"step-{step}", scores)  # It stays, with the optimizer's state.
         if saving:
             run.save_last(scores)  # last/ is for resuming.
         report(step, line)
 
 
-@command  # It shows a user's mistake as one line, with no traceback.
+@command  # It passes the command line in, and shows a user's mistake as one line.
 def main(argv: list[str]) -> None:
     settings, resume = read_options(argv)
     if settings.dry_run or settings.prepare_only:
         print(describe_without_training(settings))
     else:
-        show_last_lines(train(settings, resume))
+        show_results(train(settings, resume))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from sample import stream, write_samples
 LONG_SAMPLES, SHORT_SAMPLES = 4, 12
 
 
-def show_last_lines(run: Run) -> None:
+def show_results(run: Run) -> None:
     """Print what the best checkpoint writes, or how it answers a question, and the figures."""
     if not run.writes:
         return

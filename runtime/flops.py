@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from configs.settings import Settings
 from model import Llama, ModelConfig
-from runtime import checks, shortcuts
+from runtime import checks, machine, shortcuts
 
 
 def estimate_flops(config: ModelConfig) -> int:
@@ -59,9 +59,21 @@ def count_flops(model: Llama, settings: Settings, is_sampled: bool) -> int:
         torch.enable_grad(),
         FlopCounterMode(display=False, custom_mapping=ATTENTION) as counter,
     ):
-        model(tokens, tokens, **options).backward()
+        with machine.autocast("cpu" if tokens.is_meta else tokens.device.type, settings.precision):
+            loss = model(tokens, tokens, **options)
+        loss.backward()
     model.zero_grad()
     return counter.get_total_flops() // tokens.numel()
+
+
+def count_for_run(model: Llama, settings: Settings, is_sampled: bool) -> int:
+    """The count is eager, so it may not fit a GPU on which the compiled run does."""
+    with suppress(torch.OutOfMemoryError):
+        return count_flops(model, settings, is_sampled)
+    model.zero_grad()
+    with torch.device("meta"):
+        shapes = type(model)(model.config, None)
+    return count_flops(shapes, settings, is_sampled)
 
 
 def count_without_weights(settings: Settings) -> int:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import pickle
 import random
 import sys
 import time
@@ -177,9 +178,11 @@ class Job:
 
     def ask_each_machine(self, question: Callable[[], T]) -> T:
         """Call a function in each machine's first process, and give the others there its answer."""
-        answer: Any = None
-        first = self.rank - self.accelerator.local_process_index
+        if self.size == 1:
+            return question()
+        packed, first = b"", self.rank - self.accelerator.local_process_index
         with self.together():
             if self.rank == first:
-                answer = question()
-        return self.gather(answer)[first]
+                packed = pickle.dumps(question())
+        # Only this machine's answer is unpacked, since another's may name files that are not here.
+        return pickle.loads(self.gather(packed)[first])

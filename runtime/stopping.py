@@ -4,10 +4,18 @@ import errno
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from common.messages import UserError, command_line, is_out_of_memory, note, short
 from runtime.store.run import Run
+
+
+def _follow_updates(run: Run) -> Callable[[], int]:
+    """Its result gives the step that the weights are of, or 0 in the middle of an update."""
+    state = {"step": run.step}
+    run.optimizer.register_step_pre_hook(lambda *_: state.update(step=0))
+    run.optimizer.register_step_post_hook(lambda *_: state.update(step=run.step))
+    return lambda: state["step"]
 
 
 @contextmanager
@@ -29,6 +37,7 @@ def stopping_safely(run: Run, quietly: bool) -> Iterator[Callable[[], bool]]:
         numbers.append(signal.SIGHUP)
     in_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.signal(number, remember) for number in numbers if in_main}
+    whole = _follow_updates(run)
     resume = command_line("train", "--resume", short(run.folder))
     try:
         yield should_stop
@@ -41,6 +50,12 @@ def stopping_safely(run: Run, quietly: bool) -> Iterator[Callable[[], bool]]:
         raise UserError(f"{error}. {kept}; free some disk space, then: {resume}") from error
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
+            # Saving takes all processes, and the last step must not go without its score.
+            if run.job.size == 1 and run.saved < whole() < run.timetable.steps:
+                run.step = whole()
+                run.optimizer.zero_grad()
+                with suppress(RuntimeError, MemoryError):
+                    run.save_last({})
             rows, smaller = run.micro_batch_size, "lower --dim, --layers or --context"
             advice = f"add a smaller one to: {resume}" if rows > 1 else smaller
             raise UserError(f"out of memory with --micro-batch-size {rows}; {advice}") from error

@@ -58,3 +58,9 @@ def test_what_cannot_branch_is_refused_and_leaves_nothing(trunk):
     shutil.rmtree(shutil.copytree(trunk, "earlier") + "/step-4/resume")
     assert "--init-from earlier/step-4" in refusal(resume, "earlier/step-4", "--out new")
     assert not Path("new").exists()
+
+
+def test_a_branch_of_an_extended_trunk_names_the_length_that_its_steps_were_planned_for(text):
+    resume(train(text, "trunk", "--steps 4 --keep-every 2"), "--steps 6")
+    resume("trunk/step-2", "--out branch")
+    assert read_record(Path("branch"))["history"][0]["event"].endswith("from --steps 4")

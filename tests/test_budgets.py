@@ -23,7 +23,9 @@ from model import Llama
 from runtime.flops import count_flops, count_without_weights
 from runtime.store.folder import read_record
 
-SHAPE = Settings(vocab_size=400, dim=48, layers=2, heads=6, kv_heads=2, context=32)
+SHAPE = Settings(
+    vocab_size=400, dim=48, layers=2, heads=6, kv_heads=2, context=32, precision="fp32"
+)
 
 
 def formula(settings, parameters):
@@ -73,13 +75,23 @@ def test_equal_seconds_are_timed_once_and_stored(text, monkeypatch):
 
     def time_in_turns(pool, sides, timed, rounds):
         for figures, speed in zip(timed.values(), speeds.pop(0), strict=True):
-            figures["tokens_per_s"] = {0: speed, 1: speed / 3}  # A round on a busy machine.
+            figures["tokens_per_s"] = {0: speed, 1: speed / 4}  # The second round is a busy one.
 
     monkeypatch.setattr("analysis.comparing.budget.time_in_turns", time_in_turns)
     for _ in range(2):
         found = run(text, "--seeds 1 --ffn swiglu gelu --equal seconds")
         assert [variant["steps"] for variant in found["variants"]] == [6, 3]
     assert "Reused 2 of 2 runs" in found["notes"][-1]
+
+
+def test_timings_that_may_be_equal_give_equal_steps(text, monkeypatch):
+    def time_in_turns(pool, sides, timed, rounds):
+        timed["swiglu"]["tokens_per_s"] = {0: 100.0, 1: 100.0, 2: 100.0}
+        timed["gelu"]["tokens_per_s"] = {0: 150.0, 1: 90.0, 2: 140.0}
+
+    monkeypatch.setattr("analysis.comparing.budget.time_in_turns", time_in_turns)
+    found = run(text, "--seeds 1 --ffn swiglu gelu --equal seconds")
+    assert [variant["steps"] for variant in found["variants"]] == [6, 6]
 
 
 def with_lengths(losses, others, flops=(1, 1)):
@@ -137,6 +149,7 @@ def test_the_baseline_with_half_as_many_steps_again_is_worth_its_compute():
         (0.9, 0.7, "grows"),
         (1.1, 1.12, "holds"),
         (1.3, 1.0, "fades"),
+        (1.041, 0.9605, "fades"),
         (1.1, 0.9, "reverses"),
         (1.06, 1.0, "cannot tell"),
     ],

@@ -13,6 +13,7 @@ from helpers import (
     ROOT,
     TINY,
     assert_same_run,
+    before_each_step,
     column,
     ctrl_c,
     finish,
@@ -239,3 +240,15 @@ def test_a_newer_format_is_named(copy):
     path = copy / "last/config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"nanoglu_format_version": 99}))
     assert f"{path}: its format version 99 is newer" in refusal(resume, copy)
+
+
+def test_running_out_of_memory_loses_no_finished_step(text):
+    def fail(step, seed):
+        if step == 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with before_each_step(fail):
+        assert "--micro-batch-size 8" in refusal(train, text, "run", "--steps 8 --eval-every 3")
+    assert saved_step(Path("run")) == 4
+    resume("run")
+    assert_same_run("run", train(text, "whole", "--steps 8 --eval-every 3"))

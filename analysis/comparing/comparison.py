@@ -110,6 +110,8 @@ def run_comparison(argv: list[str], models: tuple[type[Llama], ...] = ()) -> Pat
         planned = plan(flags, given, out)
         if as_typed(given).dry_run:
             _show_dry_run(planned)
+            if flags.equal:
+                note("--equal changes the steps of all but the baseline, once a trial step has run")
             return None
         for line in dict.fromkeys(line for cell in planned for line in fit_to_text(cell)):
             note(line)

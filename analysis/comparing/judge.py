@@ -221,12 +221,15 @@ def _judge_within(gap: Gap, margin: float, alpha: float) -> None:
 def _unequal_cost(baseline: Result, run: Result) -> str:
     """How much more, or less, a variant has had to spend, if that is over 5%."""
     tokens = run.tokens / baseline.tokens
-    compute = run.flops / baseline.flops if run.flops and baseline.flops else tokens
     parts = []
     if abs(tokens - 1) > UNEQUAL:
         parts.append(f"{tokens:.2f} times the tokens")
-    if abs(compute - 1) > UNEQUAL and abs(compute / tokens - 1) > 0.005:
-        parts.append(f"{compute:.2f} times the compute")
+    if run.flops and baseline.flops:
+        compute = run.flops / baseline.flops
+        if abs(compute - 1) > UNEQUAL and abs(compute / tokens - 1) > 0.005:
+            parts.append(f"{compute:.2f} times the compute")
+    elif abs((size := run.record["parameters"] / baseline.record["parameters"]) - 1) > UNEQUAL:
+        parts.append(f"{size:.2f} times the parameters")  # An earlier release counted no FLOPs.
     return f"with {' and '.join(parts)}" if parts else ""
 
 

@@ -31,7 +31,8 @@ def list_runs(folder: Path) -> str:
 
 
 def _table(results: list[Result]) -> str:
-    names = [name for name in differing_settings(results) if name not in NEUTRAL]
+    hidden = NEUTRAL - {"allow_future"}
+    names = [name for name in differing_settings(results) if name not in hidden]
     rows = [["run", "bits a byte", "nats a token", *map(literal, names)]]
     for run in sorted(results, key=lambda run: (run.diverged, run.final("val_bpb"))):
         scores = ["diverged", ""]

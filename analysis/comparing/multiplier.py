@@ -96,8 +96,8 @@ def course(first: Multiplier, last: Multiplier) -> str:
     if before * after < 0:
         return "reverses"
     if last.low > first.high or last.high < first.low:
-        is_larger = abs(math.log(last.value)) > abs(math.log(first.value))
-        return "grows" if is_larger else "fades"
+        away_from_1 = (after or before) * (last.value - first.value)
+        return "grows" if away_from_1 > 0 else "fades"
     if before and after:
         return "holds"
     return "cannot tell"

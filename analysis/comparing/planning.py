@@ -38,7 +38,8 @@ class Planned:
     given: Values  # the flags that all its variants share
     sides: dict[str, Side]
     notes: list[str] = field(default_factory=list)  # for the report
-    timings: tuple[str, dict[str, float]] | None = None  # for --equal seconds: a file, and its data
+    spent: dict[str, float] = field(default_factory=dict)  # on a token, of --equal's budget
+    timings: tuple[str, dict[str, list[float]]] | None = None  # a file's name, and its speeds
 
 
 def folder_names(names: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from analysis import summary
 from analysis.comparing import multiplier, pool, tuning
 from analysis.comparing.against import Against
+from analysis.comparing.budget import UNITS
 from analysis.comparing.judge import UNDETECTED, Judgement
 from analysis.comparing.planning import Planned
 from analysis.comparing.results import (
@@ -161,11 +162,8 @@ class Trainer:
                 break
         if flags.multiplier:
             self.train_other_lengths(cell, sides[variants[0].name], rates[variants[0].name])
-        if flags.equal == "flops":
-            cell.budget = "FLOPs"
-            cell.spent = {name: side.record["flops_per_token"] for name, side in sides.items()}
-        if planned.timings:
-            cell.budget, cell.spent = "seconds", planned.timings[1]
+        if flags.equal:
+            cell.budget, cell.spent = UNITS[flags.equal], planned.spent
         if reused := sum(run.folder in self.reused for run in cell.runs):
             cell.notes.append(
                 f"Reused {reused} of {count(len(cell.runs), 'run')}, trained earlier."

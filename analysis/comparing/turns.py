@@ -7,6 +7,8 @@ from tempfile import TemporaryDirectory
 from analysis.comparing.pool import Pool
 from analysis.comparing.sides import Side
 from runtime.compiling import choose_compile
+from runtime.flops import estimate_flops
+from runtime.shortcuts import as_scored
 from runtime.store.metrics import read_log, series
 
 ROUNDS, STEPS, WARM_UP = 6, 16, 3
@@ -19,10 +21,10 @@ def time_in_turns(
 ) -> None:
     """Fill in each side's figures by round: one short run of each in a round, one at a time."""
     # A short run would not compile by itself.
-    compiled = {
-        name: choose_compile(side.settings, side.record["flops_per_token"])
-        for name, side in sides.items()
-    }
+    compiled = {}
+    for name, side in sides.items():
+        flops = estimate_flops(as_scored(side.settings, side.record["vocab_size"]))
+        compiled[name] = choose_compile(side.settings, flops)
     for number in range(len(next(iter(timed.values())).get("tokens_per_s", ())), rounds):
         for name in reversed(sides) if number % 2 else sides:
             with TemporaryDirectory() as out:

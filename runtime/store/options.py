@@ -87,8 +87,8 @@ def choose_settings(
         base = read_preset(name) | {"origin": "the default preset"}
     else:
         file = read_config(name)
-    if name in preset_names() and flags.get("optimizer", "muon") != "muon":
-        file.pop("lr", None)  # A preset's rate is for Muon.
+    if name in preset_names() and (flags.get("optimizer") == "adamw" or flags.get("init_from")):
+        file.pop("lr", None)  # A preset's rate is for Muon, on a new model.
     if source := (file | flags).get("init_from"):
         base, file = finetuning.layers(
             source, name == "default" == preset, file if config else {}, flags

@@ -13,7 +13,7 @@ from configs.settings import ADDED, Settings
 from data.corpus import Corpus
 from model import Llama
 from runtime import checks, machine, memory
-from runtime.flops import count_flops
+from runtime.flops import count_for_run
 from runtime.job import Job
 from runtime.optimizer import Timetable, name_of, take_new_settings, who_trains
 from runtime.shortcuts import takes_candidates
@@ -107,7 +107,7 @@ class Run:
         return {
             "optimizer": name_of(self.optimizer),
             "trained_by": {name: who_trains(self.optimizer, weight) for name, weight in named},
-            "flops_per_token": count_flops(self.model, self.settings, is_sampled),
+            "flops_per_token": count_for_run(self.model, self.settings, is_sampled),
             "parent_scores": start.record.get("parent_scores"),
         }
 
@@ -117,7 +117,7 @@ class Run:
         if self.step and (before := read_run_settings(self.folder).steps) != self.settings.steps:
             how = "extended" if before < self.settings.steps else "shortened"
             event = f"{how} at step {self.step} from --steps {before}"
-            return [*history, {"step": self.step, "event": event}]
+            return [*history, {"step": self.step, "event": event, "steps": before}]
         return history
 
     def _restore(self) -> float:
