@@ -54,9 +54,8 @@ def _seconds_a_token(cell: Planned, speeds: dict[str, list[float]], name: str) -
     ratios = [theirs / ours for theirs, ours in zip(speeds[first], speeds[name], strict=True)]
     logs = Paired(dict(enumerate(map(math.log, ratios))))
     ratio, low, high = map(math.exp, (logs.mean, *logs.interval()))
-    said = (
-        f"A token of {name} takes {ratio:.2f} times as long (95% interval {low:.2f} to {high:.2f})"
-    )
+    said = f"A token of {name} takes {ratio:.2f} times as long"
+    said += f" (95% interval {low:.2f} to {high:.2f})"
     if low <= 1 <= high:
         cell.notes.append(f"{said}, which counts as equal.")
         return usual
