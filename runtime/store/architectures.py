@@ -43,7 +43,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "qwen3": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128},
 }
-USUAL = {
+USUAL: dict[str, Any] = {
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
