@@ -28,7 +28,6 @@ from configs.flags import parse
 NAMES = {"swiglu": "SwiGLU", "geglu": "GeGLU", "gelu": "GELU", "relu2": "ReLU²"}
 # A table's intervals share the 5% (Bonferroni), whether or not all of its cells have been trained.
 GAPS = len(FFN_CELLS) * (len(NAMES) - 1)
-CHANGES = (len(FFN_CELLS) - 1) * (len(NAMES) - 1)
 UNSETTLED, UNTRAINED = "unsettled", "not trained yet"
 
 Entry = dict[str, Any]  # a variant, as results.json has it
@@ -95,23 +94,6 @@ def ffn_table(results: Results) -> str:
     return markdown_table(rows)
 
 
-def change_table(results: Results) -> str:
-    """How each FFN's difference from SwiGLU in a cell differs from that in the first cell."""
-    first, *later = FFN_CELLS
-    rows = [["Cell", "FFN", "Change", "Interval", "Verdict"]]
-    for cell in later:
-        if cell not in results or first not in results:
-            rows.append([cell.title, "", "", "", UNTRAINED])
-            continue
-        for place, name in enumerate(list(NAMES.values())[1:], 1):
-            now, before = (gap(results[c][place], results[c][0], GAPS) for c in (cell, first))
-            change = Gap(now.differences - before.differences, CHANGES)
-            moves = {"better": f"towards {name}", "worse": "towards SwiGLU"}
-            verdict = moves.get(change.verdict, change.verdict)
-            rows.append([cell.title if place == 1 else "", name, *change.figures, verdict])
-    return markdown_table(rows)
-
-
 def idea_table(results: Results) -> str:
     rows = [["Patch", "Reported", "Here", "Interval", "Verdict", "Time"]]
     for cell in IDEA_CELLS:
@@ -170,11 +152,7 @@ def main(argv: list[str]) -> None:
         for cell, path in stored.items()
         if path.exists()
     }
-    made = {
-        "ffns": ffn_table(results),
-        "changes": change_table(results),
-        "ideas": idea_table(results),
-    }
+    made = {"ffns": ffn_table(results), "ideas": idea_table(results)}
     page = flags.docs / "ffn-study.md"
     slot = r"(?s)(<!-- made: (\w+) -->).*?(<!-- end -->)"
     text = re.sub(slot, lambda m: f"{m[1]}\n\n{made[m[2]]}\n\n{m[3]}", page.read_text("utf-8"))

@@ -53,7 +53,7 @@ def test_the_studys_page_has_the_tables_of_its_stored_results():
     stale, slots = re.subn(r"(?s)(<!-- made: \w+ -->).*?(?=<!-- end -->)", r"\1stale", page)
     Path("ffn-study.md").write_text(stale, "utf-8")
     study.main(["--docs", "."])
-    assert slots == 3 and Path("ffn-study.md").read_text("utf-8") == page
+    assert slots == 2 and Path("ffn-study.md").read_text("utf-8") == page
     assert Path("study/difference.png").stat().st_size
 
 
