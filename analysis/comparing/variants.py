@@ -35,7 +35,7 @@ class Flags:
     across: _Specs = ()
     """Repeat the comparison at each value of a setting, such as steps=300,1000,3000, and say
     whether its differences hold. Several are crossed."""
-    seeds: int = 16
+    seeds: int = 20
     """Runs of each variant, with seeds counting up from --seed."""
     lrs: Annotated[tuple[float | Literal["auto"], ...], tyro.conf.arg(metavar="auto|LR ...")] = ()
     """Give each variant the best of these learning rates, or with auto the best that a search
