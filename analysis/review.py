@@ -37,6 +37,7 @@ def show_results(run: Run) -> None:
     """Print what the best checkpoint writes, or how it answers a question, and the figures."""
     if not run.writes:
         return
+    run.optimizer.state.clear()  # It is saved, and its memory makes room for the best model.
     best = Checkpoint.open(run.folder)
     model, is_short = best.load(run.settings.device), has_short_documents(run.corpus)
     step = run.best.get("step", run.step)

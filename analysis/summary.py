@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from itertools import takewhile
 
+import psutil
+
 from common.files import cache_folder
 from common.messages import ROOT, count, note, printable, quoted_line, short, wrapped
 from configs.settings import Settings
@@ -61,13 +63,15 @@ def describe_dry_run(settings: Settings) -> str:
         settings = replace(settings, compile="on" if repays(settings, flops) else "off")
     fixed, each = memory.memory_needed(settings, config)
     rows, size = memory.micro_batch_size(settings, config, 1, check=False), _gigabytes
+    python = psutil.Process().memory_info().rss if settings.device == "cpu" else 0
+    with_python = f", {size(python)} for Python and torch" if python else ""
     return (
         f"{_describe_origin(settings)}{describe_model(config)}\n"
         f"compute   {flops:,} FLOPs a token, "
         f"{flops * tokens:.2e} for the run's {tokens:,} tokens\n"
-        f"memory    about {size(fixed + rows * each)} a process in {settings.precision}: "
+        f"memory    about {size(python + fixed + rows * each)} a process in {settings.precision}: "
         f"{size(fixed)} for weights, gradients and optimizer, {size(rows * each)} for "
-        f"{count(rows, 'sequence')} at a time\n"
+        f"{count(rows, 'sequence')} at a time{with_python}\n"
         f"time      about {timing.duration(timing.expected_seconds(settings, config))} in one "
         f"process on this {settings.device}, without compiling\n{_describe_preview(settings, seen)}"
     )

@@ -245,7 +245,7 @@ def test_under_fp16_an_overflow_skips_the_whole_update_and_the_scale_resumes(tex
 
 @pytest.mark.slow
 def test_one_ranks_mistake_is_every_ranks_message(text):
-    for process in ranks("--out run --data", extra=([text], ["missing.txt"])):
+    for process in ranks("--out run --data", extra=(["missing.txt"], [text])):
         _, err = finish(process, succeeds=False)
         assert "missing.txt: no such file" in err and "Traceback" not in err
 

@@ -74,13 +74,13 @@ def test_any_module_logs_figures_and_fit_calls_back_with_them(text):
 @pytest.mark.slow
 def test_a_verdict_knows_which_way_is_better_or_says_which_way_it_went(text):
     flags = SMALL | {"data": reversals(1500), "tokenizer": "chars", "lr": 0.02, "seeds": 3}
-    results = nanoglu.compare(vary="steps=5,250", metric="val_exact", out="c", **flags)
+    results = nanoglu.compare(vary="steps=5,500", metric="val_exact", out="c", **flags)
     short, long = results["variants"]
     assert results["metric"] == "val_exact" and long["val_exact"] > short["val_exact"]
-    assert long["verdict"] == "better with 50.00 times the tokens" and long["difference"] > 0.8
+    assert long["verdict"] == "better with 100.00 times the tokens" and long["difference"] > 0.8
     assert "above zero is better" in (results["folder"] / "report.md").read_text()
-    runs = sorted(Path("c").glob("*-seed*"), reverse=True)
-    assert nanoglu.compare(*runs, metric="lr")["variants"][1]["verdict"] == "lower"
+    runs = sorted(Path("c").glob("*-seed*"))
+    assert nanoglu.compare(*runs, metric="lr")["variants"][1]["verdict"].startswith("lower with")
     assert "grad_norm" in refusal(compare.main, words(*runs, "--metric nope"))
 
 

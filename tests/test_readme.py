@@ -37,6 +37,8 @@ def test_every_command_runs(capsys):
                 verb = script.removesuffix(".py")
                 starts_runs = verb in ("train", "compare") and "--resume" not in flags
                 small = SMALL * starts_runs + words("--seeds 2 --processes 1") * (verb == "compare")
+                if "--prepare-only" in flags:
+                    small += words("--data book.txt")
                 importlib.import_module(verb).main(flags + small)
             case ["torchrun", "--standalone", "--nproc_per_node", _, script, *flags]:
                 finish(start(torchrun(), ROOT / script, flags, SMALL, "--data book.txt --out two"))

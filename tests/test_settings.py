@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, finish, refusal, start, words
+from helpers import ROOT, TINY, finish, refusal, start, words
 
 import train
 from configs.settings import Settings, preset_names
@@ -87,6 +87,12 @@ def test_dry_run_counts_a_70b_model_without_allocating_it(capsys, cache):
     assert "68,976,648,192 parameters" in out  # Llama-2 70B
     assert "28,672" in out and "FLOPs" in out and "GB" in out
     assert not list(Path().iterdir())
+
+
+def test_a_dry_runs_memory_includes_python_and_torch(capsys):
+    train.main(words(TINY, "--dry-run --max-bytes 9999"))
+    whole, *parts = map(float, re.findall(r"([\d.]+)\s+GB", capsys.readouterr().out))
+    assert len(parts) == 3 and parts[2] > 0.1 and whole == pytest.approx(sum(parts), abs=0.02)
 
 
 @pytest.mark.parametrize("verb", ["train", "sample", "eval", "compare", "export"])
