@@ -46,9 +46,8 @@ def find_copies(samples: list[str], corpus: Corpus) -> list[NDArray[np.bool_]]:
 
 def describe_copies(samples: list[str], copies: list[NDArray[np.bool_]], corpus: Corpus) -> str:
     text = np.frombuffer("".join(samples).encode(), np.uint8)
-    is_written = (text > ord(" ")) & (
-        text & 0xC0 != 0x80
-    )  # It begins a character that is no space.
+    begins_character = text & 0xC0 != 0x80
+    is_written = begins_character & (text > ord(" "))
     if not is_written.any():
         return "The samples are empty."
     share = np.concatenate(copies)[is_written].mean()

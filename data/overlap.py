@@ -41,8 +41,8 @@ class Sketch(NamedTuple):
     is_whole: bool = False  # It may have any number of hashes, and lacks none that matter.
 
     def merged(self, other: "Sketch") -> "Sketch":
-        windows = np.union1d(self.windows, other.windows)
-        return Sketch(windows[:MOST], np.union1d(self.documents, other.documents)[:MOST])
+        windows = _union(self.windows, other.windows)
+        return Sketch(windows[:MOST], _union(self.documents, other.documents)[:MOST])
 
     def limits(self) -> list[int]:
         """For windows and for documents, the highest hash of which it knows whether it occurs."""
@@ -64,6 +64,12 @@ class Sketch(NamedTuple):
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.windows.tobytes() + self.documents.tobytes()).hexdigest()
+
+
+def _union(first: Hashes, second: Hashes) -> Hashes:
+    """What np.union1d gives. That builds a hash table, which takes far longer than a sort."""
+    hashes = np.sort(np.concatenate([first, second]))
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
 
 
 @cache
