@@ -167,6 +167,7 @@ def test_depth_width_and_steps_grow_with_the_size(capsys):
     assert small == twin and small[0] < large[0] and small[1] <= large[1] and small[2] < large[2]
     for tokens in re.findall(r"([\d.]+) tokens for each parameter", said):
         assert float(tokens) == pytest.approx(20, rel=0.05)
+    assert "--dropout" not in said  # The ladder sets it, and the user has not.
 
 
 def test_a_sweep_names_its_best_and_those_that_are_not_told_from_it():

@@ -156,7 +156,8 @@ def _show_dry_run(planned: list[Planned]) -> None:
     for cell in planned:
         for name, side in cell.sides.items():
             title = f"{cell.folder.name} {name}".strip()
-            print(printable(title), summary.describe_dry_run(side.settings), "", sep="\n")
+            settings = replace(side.settings, origin="")  # It names flags that nobody typed.
+            print(printable(title), summary.describe_dry_run(settings), "", sep="\n")
 
 
 def _make_pool(flags: Flags, planned: list[Planned]) -> pool.Pool:
