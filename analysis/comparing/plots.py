@@ -6,7 +6,7 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from analysis.comparing.judge import Judgement, in_order
 from analysis.comparing.results import SPEEDS, Cell, Variant
@@ -76,6 +76,9 @@ def _plot_ladder(judged: Judgement, cells: list[Cell], losses: Axes, worth: Axes
     tidy(worth, f"Worth, in the compute of {baseline}", x_label, "multiplier")
     worth.sharex(losses)
     losses.set_xscale("log")
+    losses.minorticks_off()  # On a short ladder they get labels, which run into each other.
+    losses.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    losses.xaxis.set_major_formatter(EngFormatter(sep=""))
     _add_legend(losses)
 
 
